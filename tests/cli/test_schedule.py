@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 from PIL import Image
@@ -57,3 +60,12 @@ def test_a_deadlock_is_explained_and_still_drawn(capsys, tmp_path):
 def test_bad_input_gets_one_line(capsys, arguments, says):
     status, out, err = schedule(capsys, *arguments.split())
     assert (status, out, err.count("\n")) == (2, "", 1) and says in err
+
+
+def test_a_command_whose_reader_has_gone_ends_without_a_traceback():
+    command = [sys.executable, "-m", "shardlab", "schedule", "1f1b", "--ranks", "2"]
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = subprocess.run([*command, "--microbatches", "4"], stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (141, b"")

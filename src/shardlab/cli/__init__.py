@@ -5,6 +5,8 @@ The exception is `run`, which has torchrun's own parser.
 
 import argparse
 import errno
+import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
@@ -41,7 +43,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 def exit_status(command: str, run: Callable[[], int | None]) -> int:
     """Run a command. Bad input or a full disk gets one line and status 2; an interrupt, no line."""
     try:
-        return run() or 0
+        status = run() or 0
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # its reader has seen enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes on exit
+        return 128 + signal.SIGPIPE
     except InputError as error:
         print(f"{command}: {error}", file=sys.stderr)
         return 2
