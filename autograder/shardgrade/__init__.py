@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING, Any
 from shardgrade.report import Report
 
 if TYPE_CHECKING:
+    from shardgrade.bringing import bring
     from shardgrade.judge import attempted, check
 
-__all__ = ["Report", "attempted", "check"]
+__all__ = ["Report", "attempted", "bring", "check"]
 
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, and `shardgrade import` has no use for it.
     if name in __all__:
-        return getattr(import_module("shardgrade.judge"), name)
+        module = "bringing" if name == "bring" else "judge"
+        return getattr(import_module(f"shardgrade.{module}"), name)
     raise AttributeError(f"module 'shardgrade' has no attribute {name!r}")

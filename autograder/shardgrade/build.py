@@ -13,7 +13,19 @@ from shardgrade.catalogue import find
 from shardlab import lessons
 from shardlab.errors import InputError
 
+
+class ClearBrought(preprocessors.NbGraderPreprocessor):
+    """Where `bring` has filled a cell with earlier solutions, put the call back."""
+
+    def preprocess_cell(self, cell: Any, resources: Any, index: int) -> tuple[Any, Any]:
+        if cell.cell_type == "code" and cell.source.startswith("# bring("):
+            lines = cell.source.partition("\n\n")[0].splitlines()
+            cell.source = "\n".join(line.removeprefix("# ") for line in lines)
+        return cell, resources
+
+
 REMOVING_ANSWERS = (
+    ClearBrought,
     preprocessors.LockCells,
     preprocessors.ClearSolutions,
     preprocessors.ClearOutput,

@@ -55,6 +55,16 @@ def drive(
         return plain.encode(result)
 
 
+def drive_alone(
+    driver: Callable[..., Any], answer: bytes, forbid: Sequence[str], allow: Sequence[str]
+) -> bytes:
+    """Call `driver(answer)` in a process that is no rank."""
+    restrain()
+    tripwires.arm(forbid, allow, tripwires.used_by([driver]))
+    torch.compiler.set_stance("force_eager")
+    return plain.encode(driver(unpack(answer)))
+
+
 def call_each(answer: Callable[..., Any], cases: Sequence[tuple[Any, ...]]) -> list[Any]:
     results = []
     for args in cases:

@@ -15,8 +15,8 @@ from pathlib import Path
 from sqlalchemy.exc import OperationalError
 
 from shardgrade.classroom import files, importing, tables
-from shardgrade.classroom.course import NO_SANDBOX, SETTINGS, Course
-from shardlab import encoding
+from shardgrade.classroom.course import NO_SANDBOX, SETTINGS, Course, pick_lesson
+from shardlab import encoding, lessons
 from shardlab.cli import exit_status
 from shardlab.errors import CANNOT_WRITE, InputError
 
@@ -101,7 +101,33 @@ def _release(args: Namespace) -> None:
             print(f"{lesson}: posted feedback for {feedback.post(course, lesson, print)}.")
         else:
             workflow.release(course, lesson)
-            print(f"{lesson}: in the exchange, and in release/{lesson} to hand out.")
+            folder = "exams" if course.is_exam(lesson) else "release"
+            print(f"{lesson}: in the exchange, and in {folder}/{lesson} to hand out.")
+
+
+def _exam(args: Namespace) -> None:
+    from shardgrade.classroom import exams, workflow
+
+    course, name = Course.open(args.course), args.name
+    drawn = exams.draw(course, name, args.lessons, args.problems, args.replace, print)
+    is_out = course.in_exchange(name)
+    (workflow.release if is_out else workflow.prepare)(course, name)
+    size = f"{len(drawn[0].problems)} problems and {drawn[0].points:g} points"
+    print(f"{name} has {len(drawn)} papers of {size}, in {course.root / 'exams' / name}.")
+    print(f"The key is {course.root / 'keys' / name / 'key.html'}.")
+    if is_out:
+        print("It is released, and students on the Hub can fetch their own.")
+    else:
+        print(f"Hand each student their own folder, or on the Hub run: shardgrade release {name}")
+
+
+def _practice(args: Namespace) -> None:
+    from shardgrade.learner.folder import nearest
+    from shardgrade.problems import practice
+
+    chosen = list(dict.fromkeys(pick_lesson(word, lessons.shipped()) for word in args.lessons))
+    path = practice.write(args.out or nearest() / "practice", chosen, args.seed)
+    print(f"Open this in JupyterLab:\n{path}")
 
 
 def _import(args: Namespace) -> None:
@@ -151,10 +177,10 @@ def _export(args: Namespace) -> None:
     from shardgrade.classroom import export, feedback, marks, uploads
 
     course = Course.open(args.course)
-    lessons, folder = course.chosen(args.lessons), args.out or course.root / "export"
-    for lesson in lessons:
+    chosen, folder = course.chosen(args.lessons), args.out or course.root / "export"
+    for lesson in chosen:
         course.released(lesson)
-    by_lesson = {lesson: marks.standing(course, lesson) for lesson in lessons}
+    by_lesson = {lesson: marks.standing(course, lesson) for lesson in chosen}
     export.write(course, by_lesson, folder)
     statuses = Counter(row.status.partition(":")[0] for rows in by_lesson.values() for row in rows)
     print(f"Wrote lessons.csv, exercises.csv and summary.html to {folder}.")
@@ -181,7 +207,7 @@ def _parser() -> argparse.ArgumentParser:
         name = run.__name__.strip("_")
         sub = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         sub.set_defaults(run=run)
-        if run not in (_notebook, _build, _init):
+        if run not in (_notebook, _practice, _build, _init):
             sub.add_argument("--course", type=Path, default=Path(), help="default: this folder")
         if run in (_grade, _replay):
             sub.add_argument("--no-sandbox", action="store_true", help="trust the answers")
@@ -202,6 +228,10 @@ def _parser() -> argparse.ArgumentParser:
     add = command(_notebook, "score saved notebooks, or show the progress in a working folder")
     add("files", nargs="+", type=Path, metavar="FILE|DIR")
     add("--json", action="store_true")
+    add = command(_practice, "write a notebook of fresh problems, with worked solutions")
+    add("lessons", nargs="+", metavar="LESSON", help="such as 06")
+    add("--out", type=Path, metavar="DIR", help="default: practice/ in your working folder")
+    add("--seed", type=int, help="the same number gives the same problems")
     add = command(_build, "write lessons/ from solutions/, in a checkout")
     add("lessons", nargs="*", metavar="LESSON", help="such as 06; default: all")
     add = command(_init, "stage a course directory, or change one's settings")
@@ -222,6 +252,11 @@ def _parser() -> argparse.ArgumentParser:
     add = command(_release, "hand out lessons, or their feedback; again, after a fix")
     add("lessons", nargs="+", metavar="LESSON")
     add("--feedback", action="store_true", help="post the feedback to the exchange")
+    add = command(_exam, "draw a different paper for each student; again, for new students")
+    add("name", metavar="NAME", help="such as midterm")
+    add("--lessons", nargs="+", default=[], metavar="LESSON", help="such as 01 06 14")
+    add("--problems", type=int, metavar="N", help="default: one of each of the lessons' families")
+    add("--replace", action="store_true", help="throw away papers that nobody has been given yet")
     add = command(_import, "take in submissions")
     add("lesson", metavar="LESSON")
     add("source", nargs="?", type=Path, metavar="ZIP|DIR", help="default: the exchange")
@@ -253,7 +288,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.environ[NO_SANDBOX] = "1"
 
     def run() -> int | None:
-        if args.run in (_notebook, _build, _replay, _hub):
+        if args.run in (_notebook, _practice, _build, _replay, _hub):
             return args.run(args)
         with _changing(args.course):
             return args.run(args)

@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 from shardgrade import exits, shortcuts, tripwires
@@ -43,12 +44,14 @@ class PackedAnswer:
     obstacle: str = ""  # why it cannot be run, if it cannot
     lost: str = ""  # why a statement that it needs was left out, if one was
     not_attempted: bool = False  # the obstacle is a stub that the learner has not begun
+    stated: str | None = None  # text or a number in place of a function, as a drawn problem takes
 
     @staticmethod
     def of(name: str, value: Any) -> "PackedAnswer":
         if not callable(value):
             return PackedAnswer(
-                obstacle=f"Pass the function or class itself: check({name!r}, {name})."
+                obstacle=f"Pass the function or class itself: check({name!r}, {name}).",
+                stated=str(value) if isinstance(value, (str, Real)) else None,
             )
         try:
             packed, left = pack(value), stubs.left_in(value)
@@ -116,7 +119,8 @@ def _rule(exercise: Check, trial: Trial) -> Report:
     failures = (verdict.detail for verdict in verdicts.values() if verdict.mark == "FAIL")
     if exercise.tells_of_copies and any(failures) and any(s.name == exits.MARK for s in spans):
         notes.insert(0, LEFT_TORCH)
-    return Report(exercise.name, exercise.points, tuple(verdicts.values()), tuple(notes), doubt)
+    report = Report(exercise.name, exercise.points, tuple(verdicts.values()), tuple(notes), doubt)
+    return replace(report, step_seconds=trial.step_seconds)
 
 
 def _described(error: Exception) -> str:

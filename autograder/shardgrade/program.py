@@ -10,6 +10,7 @@ import ast
 import builtins
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from IPython.core.inputtransformer2 import TransformerManager
 
 from shardgrade import child, markup, plain, tripwires
 from shardgrade.catalogue import find
+from shardgrade.criteria import Check
 from shardgrade.judge import UNTOUCHED, PackedAnswer
 from shardgrade.submission import Submission
 from shardgrade.trial import TRIES, run_confined
@@ -146,6 +148,11 @@ def _needed(statements: list[CellStatement], exercises: list[str]) -> list[CellS
     return [statement for statement in statements if statement in kept]
 
 
+def needed_by(submission: Submission, exercises: list[str]) -> list[CellStatement]:
+    """The statements that define those answers, and all that they use."""
+    return _needed(_collect(submission, Answers({}))[0], exercises)
+
+
 def _lacks(value: Any) -> list[str]:
     """The global names that `value` uses, and that nothing has defined."""
     return sorted(
@@ -199,7 +206,7 @@ def _define(statements: list[CellStatement], exercises: list[str], rules: Rules)
         if name not in answers or answers[name][0].obstacle or answers[name][1]:
             take(name)
     rows = {
-        name: (a.packed, a.uses, a.obstacle, a.not_attempted, lacks)
+        name: (a.packed, a.uses, a.obstacle, a.not_attempted, a.stated, lacks)
         for name, (a, lacks) in answers.items()
     }
     return plain.encode((rows, errors))
@@ -242,11 +249,13 @@ def _run(
     return {}, failed
 
 
-def extract(submission: Submission, nursery: Nursery) -> Answers:
+def extract(
+    submission: Submission, nursery: Nursery, check_of: Callable[[str], Check] = find
+) -> Answers:
     found = Answers({})
     statements, withheld = _collect(submission, found)
     alike: dict[Rules, list[str]] = defaultdict(list)
-    for exercise in map(find, submission.exercises):
+    for exercise in map(check_of, submission.exercises):
         alike[tuple(exercise.forbid), tuple(exercise.allow)].append(exercise.name)
     rows: dict[str, Any] = {}
     failed: dict[CellStatement, LeftOut] = {}
@@ -258,12 +267,13 @@ def extract(submission: Submission, nursery: Nursery) -> Answers:
     found.repairs += [f"left out {place}" for place in places.values()]
     for name in submission.exercises:
         if name in rows:
-            packed, uses, obstacle, not_attempted, lacks = rows[name]
+            packed, uses, obstacle, not_attempted, stated, lacks = rows[name]
             found.by_name[name] = PackedAnswer(
                 bytes(packed),
                 tuple(map(str, uses)),
                 str(obstacle),
                 not_attempted=bool(not_attempted),
+                stated=None if stated is None else str(stated),
             )
             if why := next((text for s, text in places.items() if s.binds & set(lacks)), None):
                 found.by_name[name] = replace(found.by_name[name], lost=why)

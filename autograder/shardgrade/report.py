@@ -26,6 +26,7 @@ class Report:
     doubt: str = ""  # why the fault may be the machine's or the check's, and not the answer's
     judged: bool = True  # if False, the score of 0 must not be entered as a mark
     not_attempted: bool = False  # the answer, or one that it uses, is still a stub
+    step_seconds: float | None = None  # emulated, where an exercise is a race that a class ranks
 
     @staticmethod
     def unjudged(exercise: str, max_score: float, why: str) -> "Report":
@@ -46,10 +47,12 @@ class Report:
         return f"{self.exercise}: {self.score:g} of {self.max_score:g} points"
 
     def _rows(self) -> list[tuple[str, str]]:
-        rows = []
+        rows: list[tuple[str, str]] = []
         for verdict in self.verdicts:
             joint = ": " if verdict.mark == "-" else "\n"
             rows.append((verdict.mark, joint.join(filter(None, (verdict.title, verdict.detail)))))
+        if self.step_seconds is not None:
+            rows.append(("", f"Its step takes {self.step_seconds:.3f} s, emulated."))
         return [*rows, *(("", note) for note in self.notes)]
 
     def __str__(self) -> str:

@@ -164,7 +164,12 @@ def read(path: Path, lessons: Mapping[str, Notebook], encoding: str | None = Non
     """The notebook at `path`, as a submission of whichever of the released `lessons` it is."""
     repairs: list[str] = []
     cells = _read_cells(path, repairs, encoding)
-    lesson = max(lessons, key=lambda name: (_likeness(cells, lessons[name]), name in path.name))
+
+    def fit(name: str) -> tuple[int, bool, str]:
+        # The later lesson wins a tie: the capstone has all of an earlier one's answers in it.
+        return _likeness(cells, lessons[name]), name in path.name, name
+
+    lesson = max(lessons, key=fit)
     if not _likeness(cells, lessons[lesson]):
         which = lesson if len(lessons) == 1 else "any lesson"
         raise Ungradable(f"{path.name} has no exercise of {which}: is it the right file?")

@@ -124,6 +124,7 @@ class _DriverCall:
     driver: Callable[..., Any]
     args: list[tuple[Any, ...]]  # by rank
     members: Sequence[int] | None = None  # of the group, if the driver takes one
+    is_alone: bool = False  # in one process, with no group and no referee
 
 
 def _leaves_its_group(error: RankError, launch: _DriverCall) -> bool:
@@ -156,6 +157,7 @@ class Trial:
         # The runs that the current criterion has asked for, each with its case and its `travels`.
         self.consulted: list[tuple[str, Run, int]] = []
         self.printed: list[str] = []
+        self.step_seconds: float | None = None  # for the report, if a criterion has emulated one
         self._warned: set[str] = set()
         self._answer, self._nursery = answer, nursery
         self._outcomes: dict[tuple[Any, ...], Run | Failure] = {}
@@ -201,6 +203,10 @@ class Trial:
         launch = _DriverCall(driver, _by_rank(args, group.ranks), group.members)
         return self._consult(launch, case or str(group), travels if group.size > 1 else 0)
 
+    def launch_alone(self, driver: Callable[..., Any]) -> Any:
+        """What `driver(answer)` returns in a process that it may fork: no group, no referee."""
+        return self._consult(_DriverCall(driver, [()], is_alone=True), "", 0).results[0]
+
     def _consult(self, launch: _DriverCall, case: str, travels: int) -> Run:
         """The launch's run, which is made the first time that a criterion asks for it."""
         key = launch.driver, launch.members, _fingerprint(launch.args)
@@ -229,10 +235,14 @@ class Trial:
         """Start the ranks, and start them again if one is killed from outside."""
         exercise, driver = self.exercise, launch.driver
         for_all = exercise.forbid, exercise.allow, launch.members
-        packed = tuple(
-            pack((child.drive, (driver, self._answer, args, *for_all))) for args in launch.args
-        )
-        job = LaunchRequest(packed, len(launch.args), "gloo")
+        if launch.is_alone:
+            alone = pack((child.drive_alone, (driver, self._answer, *for_all[:2])))
+            job = LaunchRequest(alone, 1, "gloo", referee=False, joined=False)
+        else:
+            packed = tuple(
+                pack((child.drive, (driver, self._answer, args, *for_all))) for args in launch.args
+            )
+            job = LaunchRequest(packed, len(launch.args), "gloo")
         # A lesson's module is imported before the fork, so that no rank has to import it.
         preload = [driver.__module__] if driver.__module__.startswith("shardgrade.") else []
         for _ in range(TRIES):

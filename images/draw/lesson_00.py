@@ -56,6 +56,8 @@ def course_map() -> None:
                 arrow(axes, (1.25 * len(lessons) - 0.71, y), (7.1, y))
         axes.plot([3.75, 3.75, -0.8, -0.8], [0.33, 0.5, 0.5, 3], color=style.INK, lw=1)
         box(axes, 7.6, 2, "15 All\ntogether", style.PINK, h=2.66)
+        box(axes, 7.6, 0, "21\nCapstone", style.PINK, h=0.66)
+        arrow(axes, (7.6, 0.67), (7.6, 0.33))
         axes.plot([-2.1, 8.2], [3.6, 3.6], color=style.GREY, lw=1, linestyle=":")
         axes.text(
             -0.95,

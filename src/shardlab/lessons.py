@@ -13,6 +13,7 @@ from shardlab import reference
 from shardlab.statements import TEXT_PLACEHOLDER
 
 IN_CHECKOUT, ROOT = reference.IN_CHECKOUT, reference.ROOT
+WORKING_FOLDER = ROOT / "work" if IN_CHECKOUT else Path("shardlab-work")  # unless one is named
 Notebook = dict[str, Any]
 
 _FIGURE = re.compile(r"\]\(\.\./images/([\w.-]+\.(png|gif))\)")

@@ -14,6 +14,7 @@ LESSONS = [
     *("02_data_parallel", "05_gpipe", "06_1f1b", "08_interleaving", "09_zero_bubble"),
     *("10_tensor_parallel", "11_sequence_parallel", "12_context_parallel", "14_zero"),
     *("15_all_together", "16_llama", "17_fsdp", "18_overlap", "19_failures", "20_beyond_adam"),
+    "21_capstone",
 ]
 GB = 1e9
 GIVEN = {"11_sequence_parallel": "c4dcb4fe"}  # the cell of `cut_block`
@@ -165,6 +166,15 @@ def test_owners_divide_muons_products_and_not_its_bytes():
     everywhere, owned = shown("20_beyond_adam").values()
     assert 4.5 < everywhere.seconds / owned.seconds < 6.5
     assert sum(owned.step.bytes_sent) == pytest.approx(sum(everywhere.step.bytes_sent), rel=0.01)
+
+
+def test_the_capstones_slow_entry_waits_and_its_best_plain_layout_reaches_two_goals():
+    from shardgrade.exercises.lesson_21 import GOALS
+
+    names = after_the_cell("21_capstone")
+    assert waiting(names["run"]) > 0.8
+    plain = names["try_out"](names["ZeroTrainer"], {"pp": 4, "dp": 4, "tp": 2}, 16)
+    assert GOALS[2] < plain.seconds < GOALS[1]
 
 
 # What each of these does is allowed by its check, which runs on the CPU, and fails on a GPU.

@@ -130,3 +130,38 @@ def test_a_learner_goes_from_the_start_page_to_the_right_total(tmp_path):
         expect(lab.document.get_by_text("get the newer release")).to_have_count(0)
         lab.shows("Your total is 5 of")
     assert (folder / "00_ranks.ipynb").read_text() == old
+
+
+def test_a_learner_practises_twice_and_brings_an_answer_to_the_capstone(tmp_path):
+    from playwright.sync_api import expect
+
+    expect.set_options(timeout=120_000)
+    folder = tmp_path / "work"
+    lessons.copy_missing(folder)
+    (folder / "15_all_together.ipynb").write_text(json.dumps(solved("15_all_together")))
+    with served(folder, tmp_path / "settings") as lab:
+        page = lab.page
+        for number in 1, 2:
+            page.locator(".lm-DockPanel-tabBar").get_by_text("START.md").click()
+            lab.document.get_by_role("link", name="06", exact=True).click()
+            page.locator(".jp-mod-current", has_text=f"practice-06-{number}.ipynb").wait_for()
+            lab.shows("Problem 3")
+        lab.wait_until_idle()
+        lab.choose("Run", "runmenu:run-all")
+        lab.shows("Try it first")
+        expect(lab.document.locator(".shardgrade").last).to_contain_text("0 of 4 points")
+        lab.run("practice_1 = ", typed='practice_1 = "3 kB"')
+        expect(lab.run('check("practice_1"')).to_contain_text("3 kB is not right")
+        expect(lab.run("solutions()")).to_contain_text("forwards of warm-up")
+        page.set_viewport_size({"width": 1300, "height": 2600})
+        page.screenshot(path=tmp_path / "practice.png")
+
+        page.locator(".lm-DockPanel-tabBar").get_by_text("START.md").click()
+        page.screenshot(path=tmp_path / "start.png")
+        lab.follow("21 · Capstone", to="21_capstone.ipynb")
+        lab.wait_until_idle()
+        lab.run("%load_ext shardlab")
+        lab.run('bring("parallel')
+        expect(lab.cell('# bring("parallel')).to_contain_text("def mesh_groups")
+        lab.shows("No saved answer to parallel_attention, vocab_cross_entropy")
+        page.screenshot(path=tmp_path / "brought.png")

@@ -16,6 +16,8 @@ import psutil
 import pytest
 
 from shardgrade import markup
+from shardgrade.classroom import exams
+from shardgrade.classroom.course import Course
 from tests.autograder import LESSON, UNSAFE, cell, work
 from tests.autograder.classroom import WRITTEN
 from tests.support import ROOT
@@ -293,3 +295,52 @@ def test_every_link_opens_on_the_hub(hub, tmp_path):
         page.goto(f"{course.url}/user/prof/lab/tree/source/{LESSON}/{LESSON}.ipynb")
         lab.follow("01 · Collectives", to="01_collectives.ipynb")
         lab.follow("Glossary", to="glossary.md")
+
+
+def test_a_student_gets_only_their_own_paper_and_sits_it(hub, tmp_path):
+    from playwright.sync_api import expect
+
+    with chromium() as browser:
+        course = Class(hub, browser)
+        home = course.home
+        (home / "late.csv").write_text("id,name\nbo,Bo B\n")
+        course.shardgrade(f"init . --roster {home}/late.csv", "hub --instructor prof", user="root")
+        course.shardgrade("exam midterm --lessons 06", "release midterm")
+        ada, bo = (
+            exams.paper_of(Course.open(home / "course"), "midterm", s) for s in ("ada", "bo")
+        )
+
+        show_every_cell(course, "ada")
+        lab = Lab(page := course.log_in("ada"))
+        lab.follow("midterm", to="midterm.ipynb")
+        lab.shows(f"This is paper {ada.id}")
+        expect(lab.document.get_by_alt_text("A simulated")).to_have_js_property("naturalWidth", 880)
+        lab.wait_until_idle()
+        lab.run("import torch")
+        lab.run("midterm_1 = ", typed=f'midterm_1 = "{ada.problems["midterm_1"].answer / 1e6} MB"')
+        expect(lab.run('check("midterm_1"')).to_contain_text("is read as", timeout=120_000)
+        page.screenshot(path=tmp_path / "exam.png")
+        page.keyboard.press("Control+s")
+        wait_for(lambda: not course.shell("ada", "grep -q 'is read as' ~/*/*.ipynb").returncode, 60)
+        assignment_list(page)
+        page.get_by_role("button", name="Submit").click()
+        page.get_by_role("button", name="Fetch Feedback").wait_for()
+
+        page = course.log_in("bo")
+        Lab(page).shows("Your exam paper")
+        assignment_list(page)
+        page.get_by_role("button", name="Fetch", exact=True).click()
+        page.get_by_role("button", name="Submit").wait_for()
+        readable = f"/home {home}/course {home}/course-hub {home}/course-exchange"
+        assert course.shell("bo", f"grep -rl {ada.id} {readable}").stdout == ""
+        assert "/home/bo/midterm/" in course.shell("bo", f"grep -rl {bo.id} {readable}").stdout
+        assert course.shell("bo", f"cat {home}/course-hub/student/tickets/ada").returncode == 1
+
+        course.shardgrade("import midterm", "grade", "export", "release midterm --feedback")
+        assert ",midterm,2,8,graded," in (home / "course/export/lessons.csv").read_text()
+        professor = course.log_in("prof")
+        professor.locator(".jp-Launcher").wait_for()
+        professor.goto(f"{course.url}/user/prof/formgrader/manage_students/ada/midterm")
+        professor.locator("td.name a").click()
+        professor.get_by_text(f"This is paper {ada.id}").wait_for()
+        professor.screenshot(path=tmp_path / "exam_in_formgrader.png", full_page=True)

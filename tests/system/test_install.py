@@ -83,3 +83,5 @@ def test_an_installed_package_opens_the_course_trains_and_stages_a_class(source,
     run("shardgrade", "release", "00", "--course", "course")
     released = (tmp_path / "course" / "release" / "00_ranks" / "00_ranks.ipynb").read_text()
     assert "def ring_shift(tensor):" in released and "your code here" in released
+    run("shardgrade", "practice", "06")
+    assert "def practice_3(" in (work / "practice" / "practice-06-1.ipynb").read_text()

@@ -1,5 +1,6 @@
 """A course directory: nbgrader's folders, with our settings and secret beside them."""
 
+import hmac
 import json
 import sqlite3
 from collections.abc import Iterable
@@ -24,9 +25,9 @@ ORIGIN = "origin.json"  # the numbers by which their platform knows the submissi
 
 def pick_lesson(word: str, lessons: Iterable[str]) -> str:
     """`6`, `06` and `06_1f1b` all name the same lesson."""
-    lessons = list(lessons)
+    lessons, name = list(lessons), word.removesuffix(".ipynb")
     for lesson in lessons:
-        if word.removesuffix(".ipynb").zfill(2) in (lesson, lesson.partition("_")[0]):
+        if name == lesson or (name.isdecimal() and name.zfill(2) == lesson.partition("_")[0]):
             return lesson
     raise InputError(f"no lesson {word!r} here: choose from {', '.join(lessons) or 'none yet'}.")
 
@@ -74,8 +75,23 @@ class Course:
                 "shardgrade init for a new one."
             ) from None
 
+    def sign(self, *words: object) -> str:
+        """64 hex digits that follow from the words and the secret, and give neither away."""
+        return hmac.new(str(self.secret).encode(), json.dumps(words).encode(), "sha256").hexdigest()
+
+    def ticket(self, student: str) -> str:
+        """With which they fetch their own paper of an exam. See `pickup`."""
+        return self.sign("ticket", student)
+
+    def is_exam(self, lesson: str) -> bool:
+        return (self.root / "keys" / lesson / "exam.json").exists()
+
+    def in_exchange(self, lesson: str) -> bool:
+        return Path(self.exchange, self.id, "outbound", lesson).exists()
+
     @property
     def lessons(self) -> list[str]:
+        """Exams too: from here on, one is treated as a lesson is."""
         return sorted(path.name for path in (self.root / "source").glob("*") if path.is_dir())
 
     def chosen(self, words: Iterable[str]) -> list[str]:

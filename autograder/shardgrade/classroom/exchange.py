@@ -8,11 +8,17 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from nbgrader.exchange.default import ExchangeCollect, ExchangeReleaseFeedback
+from nbgrader.exchange.default import (
+    ExchangeCollect,
+    ExchangeReleaseAssignment,
+    ExchangeReleaseFeedback,
+)
 
-from shardgrade.classroom import feedback, lateness, shelving
+from shardgrade.classroom import exams, feedback, lateness, pickup, shelving
 from shardgrade.classroom.accounts import account_name
 from shardgrade.classroom.course import Course
+from shardgrade.classroom.files import write_atomically
+from shardlab import lessons
 from shardlab.errors import InputError
 
 LEFT = "Left in the exchange"
@@ -81,6 +87,22 @@ class Collect(ExchangeCollect):
                 self.log.warning("%s: %s's %s is not a notebook", LEFT, student, name)
             self.log.info("Collecting submission: %s %s", student, lesson)
             shelving.place(course, lesson, student, draft)
+
+
+class ReleaseWithPapers(ExchangeReleaseAssignment):
+    """Of an exam it posts the cover, as for a lesson, and first each student's paper."""
+
+    def copy_files(self) -> None:
+        course, name = Course.open(Path(self.coursedir.root)), self.coursedir.assignment_id
+        if course.is_exam(name):
+            cover = Path(self.src_path, f"{name}.ipynb").read_bytes()
+            for paper in exams.all_papers(course, name):
+                folder = pickup.place(Path(self.course_path), course.ticket(paper.login), cover)
+                folder.parent.mkdir(mode=0o700, exist_ok=True)
+                folder.parent.chmod(0o711)  # a student can open the name that they know
+                write_atomically(folder / f"{name}.ipynb", lessons.as_file(paper.notebook()), 0o644)
+                folder.chmod(0o755)
+        super().copy_files()
 
 
 class ReleaseFeedback(ExchangeReleaseFeedback):

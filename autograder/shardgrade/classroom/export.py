@@ -65,6 +65,24 @@ def _bars(scores: list[float]) -> str:
     )
 
 
+def _ranking(rows: list[Standing]) -> str:
+    """Of the entries in a race, quickest first. Equal times share a place."""
+    entries = sorted(
+        (round(report.step_seconds, 3), row.student.id)
+        for row in rows
+        for report in (row.result.reports.values() if row.result else ())
+        if report.step_seconds is not None
+    )
+    times = [seconds for seconds, _ in entries]
+    lines = "".join(
+        f"<tr><td>{times.index(seconds) + 1}</td><td>{escape(student)}</td>"
+        f"<td>{seconds:.3f} s</td></tr>"
+        for seconds, student in entries
+    )
+    heading = "<tr><th>Place</th><th>Student</th><th>Step, emulated</th></tr>"
+    return f"<h3>The race</h3><table>{heading}{lines}</table>" if entries else ""
+
+
 def _section(lesson: str, rows: list[Standing]) -> str:
     graded = [row for row in rows if row.result]
     scores = [row.score for row in graded if row.score is not None]
@@ -83,7 +101,7 @@ def _section(lesson: str, rows: list[Standing]) -> str:
             html += (
                 f"<tr><td><code>{escape(name)}</code></td><td>{spread}</td><td>{listed}</td></tr>"
             )
-        html += "</table>"
+        html += "</table>" + _ranking(graded)
     to_see = [
         f"<li>{escape(row.student.id)} ({escape(row.student.last_name or '')}): {escape(note)}</li>"
         for row in rows

@@ -47,6 +47,8 @@ def _write_roles(course: Course, state: Path) -> None:
     shared = f"c.CourseDirectory.course_id = {course.id!r}\nc.Exchange.root = {course.exchange!r}\n"
     hidden = {f"@jupyter/nbgrader:{name}": True for name in INSTRUCTORS_MENUS}
     off = {f"nbgrader.server_extensions.{name}": False for name in ("formgrader", "course_list")}
+    fetching = 'c.ExchangeFactory.fetch_assignment = "shardgrade.classroom.pickup.FetchOwnPaper"\n'
+    fetching += f"c.FetchOwnPaper.tickets = {str(state / 'student' / 'tickets')!r}\n"
     own = course.root / "nbgrader_config.py"
     # Terminals are login shells by default, and /etc/profile would take us off their PATH.
     server = {"terminado_settings": {"shell_command": ["/bin/bash"]}}
@@ -58,7 +60,7 @@ def _write_roles(course: Course, state: Path) -> None:
         "instructor/jupyter_server_config.json": json.dumps(
             {"ServerApp": instructors, "WorkingFolder": sources | {"opens_first": False}}
         ),
-        "student/nbgrader_config.py": shared,
+        "student/nbgrader_config.py": shared + fetching,
         "student/labconfig/page_config.json": json.dumps({"disabledExtensions": hidden}),
         "student/jupyter_server_config.json": json.dumps(
             {"ServerApp": server | {"jpserver_extensions": off}, "WorkingFolder": outbound}
@@ -68,6 +70,14 @@ def _write_roles(course: Course, state: Path) -> None:
     for name, text in files.items():
         (state / name).parent.mkdir(parents=True, exist_ok=True)
         (state / name).write_text(text)
+
+
+def _give_tickets(course: Course, students: list[str], state: Path) -> None:
+    for login in students:
+        account = pwd.getpwnam(account_name(login))
+        path = state / "student" / "tickets" / account.pw_name
+        write_atomically(path, course.ticket(login), 0o400)
+        os.chown(path, account.pw_uid, account.pw_gid)
 
 
 def _is_running(private: Path) -> bool:
@@ -93,6 +103,7 @@ def start(course: Course, instructor: str, flags: Sequence[str]) -> None:
     for login in instructor, *students:
         accounts.make(login, private / "passwords")
     _write_roles(course, state)
+    _give_tickets(course, students, state)
     exchange = Path(course.exchange)
     (exchange / course.id).mkdir(parents=True, exist_ok=True)
     # Sticky, so that a student cannot put a folder of their own in the course's place.

@@ -55,6 +55,8 @@ class _Recogniser:
 
     def __init__(self, course: Course, lesson: str) -> None:
         self.lesson, self._own = lesson, self._marks(course.released(lesson))
+        exams = filter(course.is_exam, course.chosen(()))
+        self._exams = {name: self._marks(course.released(name)) for name in exams}
 
     @staticmethod
     def _marks(notebook: dict) -> list[bytes]:
@@ -62,13 +64,14 @@ class _Recogniser:
         return [f'check(\\"{markup.exercise_of(cell)}\\"'.encode() for cell in tests]
 
     @cached_property
-    def _shipped(self) -> dict[str, list[bytes]]:
-        return {n: self._marks(json.loads(p.read_bytes())) for n, p in lessons.shipped().items()}
+    def _others(self) -> dict[str, list[bytes]]:
+        shipped = lessons.shipped().items()
+        return self._exams | {n: self._marks(json.loads(p.read_bytes())) for n, p in shipped}
 
     def __call__(self, raw: bytes) -> str | None:
         if any(mark in raw for mark in self._own):
             return self.lesson
-        return next((n for n, marks in self._shipped.items() if any(m in raw for m in marks)), None)
+        return next((n for n, marks in self._others.items() if any(m in raw for m in marks)), None)
 
 
 def _few(students: list[str]) -> str:

@@ -37,6 +37,7 @@ def configure(config: Any, root: Path) -> None:
     config.CourseDirectory.course_id = course.id
     config.Exchange.root = course.exchange
     config.ExchangeFactory.collect = exchange.Collect
+    config.ExchangeFactory.release_assignment = exchange.ReleaseWithPapers
     config.ExchangeFactory.release_feedback = exchange.ReleaseFeedback
     config.ClearSolutions.update(build.STUBS)
     config.GenerateAssignment.preprocessors = [SetPoints, *build.REMOVING_ANSWERS, SaveCells]
@@ -53,7 +54,8 @@ class SetPoints(stock.NbGraderPreprocessor):
     def preprocess(self, nb: Any, resources: Resources) -> tuple[Any, Resources]:
         course, lesson, _ = whose(resources)
         load_local(course.root / "source" / lesson)
-        build.set_points(nb)
+        if not course.is_exam(lesson):  # whose cover has the points of its problems
+            build.set_points(nb)
         return nb, resources
 
 

@@ -12,7 +12,7 @@ import shardgrade
 import shardlab
 from shardgrade import submission
 from shardgrade.catalogue import LOCAL_EXERCISES, is_local, load_local
-from shardgrade.classroom import sandbox
+from shardgrade.classroom import exam_grading, exams, sandbox
 from shardgrade.classroom.course import FORMAT, NO_SANDBOX, Course
 from shardgrade.classroom.files import write_atomically
 from shardgrade.grading import Examiner
@@ -56,6 +56,7 @@ class Result:
         fields = asdict(self)
         for report in fields["reports"].values():
             del report["not_attempted"]  # it changes no mark, and earlier stamps lack it
+            del report["step_seconds"]  # and so does this
         return hashlib.sha256(json.dumps(fields).encode()).hexdigest()
 
 
@@ -70,13 +71,18 @@ def _notebooks(course: Course, lesson: str, student: str) -> list[Path]:
 
 def read_submission(course: Course, lesson: str, student: str) -> Submission:
     files = _notebooks(course, lesson, student)
-    return submission.read_best(files, {lesson: course.released(lesson)})
+    if course.is_exam(lesson):
+        given = exams.paper_of(course, lesson, student).notebook()
+    else:
+        given = course.released(lesson)
+    return submission.read_best(files, {lesson: given})
 
 
 def _key(course: Course, lesson: str, student: str, code: str) -> str:
     digest = hashlib.sha256(bytes.fromhex(code))
     files = [course.root / "secret", course.root / "source" / lesson / LOCAL_EXERCISES]
     files += [course.root / "release" / lesson / f"{lesson}.ipynb"]
+    files += [exams.key_of(course, lesson, student)]
     for path in filter(Path.exists, [*files, *_notebooks(course, lesson, student)]):
         with path.open("rb") as file:
             digest.update(os.fsencode(path.name) + hashlib.file_digest(file, "sha256").digest())
@@ -159,6 +165,14 @@ def _solution_fails(course: Course, lesson: str, exercise: str) -> bool:
     return _solutions[key]
 
 
+def _grade_paper(course: Course, exam: str, student: str, key: str) -> Result:
+    handed_in = read_submission(course, exam, student)
+    with examiner(course) as judge:
+        graded = exam_grading.grade(course, student, handed_in, judge)
+    retry = not all(report.judged for report in graded.reports.values())
+    return Result(key, GRADED, graded.reports, graded.repairs, graded.flags, retry=retry)
+
+
 def _grade(course: Course, lesson: str, student: str, key: str) -> Result:
     handed_in = read_submission(course, lesson, student)
     with examiner(course) as judge:
@@ -186,7 +200,7 @@ def ensure(course: Course, lesson: str, student: str, retry: bool = False) -> Re
         return result
     load_local(course.root / "source" / lesson)
     try:
-        result = _grade(course, lesson, student, key)
+        result = (_grade_paper if course.is_exam(lesson) else _grade)(course, lesson, student, key)
     except Ungradable as error:
         result = Result(key, f"cannot be graded: {error}")
     except InputError:

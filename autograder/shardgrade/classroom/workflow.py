@@ -12,6 +12,7 @@ from tqdm import tqdm
 from shardgrade.catalogue import load_local
 from shardgrade.classroom import (
     bridge,
+    exam_grading,
     exchange,
     handmarks,
     marks,
@@ -31,7 +32,8 @@ __getattr__ = moved(
 )
 
 
-def release(course: Course, lesson: str) -> None:
+def prepare(course: Course, lesson: str) -> None:
+    """Write `release/LESSON`, and its cells into the gradebook. No student can see it yet."""
     nbgrader, folder = bridge.connect(course), course.root / "release" / lesson
     with tempfile.TemporaryDirectory(dir=course.root) as spare:
         if folder.exists():  # nbgrader deletes the old release first, even if it then fails
@@ -41,7 +43,11 @@ def release(course: Course, lesson: str) -> None:
             shutil.rmtree(folder, ignore_errors=True)
             Path(spare, lesson).rename(folder)
     bridge.expect_success(outcome, f"build {lesson}")
-    bridge.expect_success(nbgrader.release_assignment(lesson), f"release {lesson}")
+
+
+def release(course: Course, lesson: str) -> None:
+    prepare(course, lesson)
+    bridge.expect_success(bridge.connect(course).release_assignment(lesson), f"release {lesson}")
 
 
 def collect(course: Course, lesson: str) -> list[str]:
@@ -116,5 +122,9 @@ def replay(course: Course, student: str, exercise: str) -> Report:
             load_local(course.root / "source" / lesson)
             handed_in = results.read_submission(course, lesson, student)
             with results.examiner(course) as examiner:
-                return examiner.grade(handed_in, course.secret, only=exercise).reports[exercise]
+                if course.is_exam(lesson):
+                    graded = exam_grading.grade(course, student, handed_in, examiner, exercise)
+                else:
+                    graded = examiner.grade(handed_in, course.secret, only=exercise)
+            return graded.reports[exercise]
     raise InputError(f"{student!r} has no graded answer to {exercise!r}: see export/exercises.csv.")

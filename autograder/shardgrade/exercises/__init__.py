@@ -78,4 +78,5 @@ INDEX = {
         "orthogonalize_shards",
         "DiLoCo",
     ),
+    "21_capstone": ("TensorStage", "MeshTrainer", "ZeroTrainer", "ResumableTrainer", "race_entry"),
 }

@@ -64,6 +64,16 @@ class Folder:
         return self._read[path][1]
 
 
+def nearest() -> Path:
+    """The working folder that a command is meant for, or else the current folder."""
+    candidates = Path(), Path(".."), lessons.WORKING_FOLDER
+    return next((root for root in candidates if (root / OURS).is_dir()), Path())
+
+
+def is_exam(released: Notebook) -> bool:
+    return "exam" in released["metadata"].get("shardlab", {})
+
+
 def write_beside(path: Path, content: bytes) -> Path:
     """Under the first of `name-2.ext`, `name-3.ext`, ... that is free."""
     number = 2

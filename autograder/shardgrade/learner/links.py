@@ -26,6 +26,8 @@ def find(folder: Folder, path: str, anchor: str = "") -> Destination:
     is_there = (folder.root / link).exists()
     if anchor == start_page.UPDATE and is_there:
         return _updated(folder, path)
+    if anchor == start_page.PRACTISE:
+        return _practice(folder, link.stem)
     if path == reference.START_PAGE or (link.name == reference.START_PAGE and not is_there):
         return Destination(reference.START_PAGE, anchor, " ".join(pages.refresh(folder)))
     if reference.FOLDER in link.parts and not is_there:
@@ -47,6 +49,15 @@ def _updated(folder: Folder, path: str) -> Destination:
             notice = f"{new.name} has your answers. {copy.path.name} stays as it was."
             return Destination(_from_root(folder, new), notice=notice)
     return Destination(None, notice="You have the newest release of that lesson.")
+
+
+def _practice(folder: Folder, lesson: str) -> Destination:
+    # In a process of its own, or the server would keep torch in its memory.
+    draw = [sys.executable, "-P", "-m", "shardgrade", "practice", "--out", "practice", "--", lesson]
+    done = subprocess.run(draw, cwd=folder.root, capture_output=True, text=True)
+    if done.returncode:
+        return Destination(None, notice=done.stderr.strip()[-300:])
+    return Destination(done.stdout.splitlines()[-1])
 
 
 def _lesson(folder: Folder, name: str, anchor: str, as_linked: str | None) -> Destination:

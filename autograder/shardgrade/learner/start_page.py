@@ -6,12 +6,14 @@ from urllib.parse import quote
 
 from shardgrade import markup
 from shardgrade.learner import points
-from shardgrade.learner.folder import Copy, Folder
+from shardgrade.learner.folder import Copy, Folder, is_exam
 from shardgrade.submission import Notebook
 from shardlab import lessons, reference
 
 PLACE = "<!-- In a working folder, the learner's progress stands here. -->"
 UPDATE = "#update"  # on a link to a lesson: in Lab, this adds its new release beside the old
+PRACTISE = "#practise"  # and this draws new problems for it
+WITHOUT_PROBLEMS = "21_capstone"
 
 
 @dataclass(frozen=True)
@@ -67,19 +69,30 @@ def _in_the_table(row: LessonRow) -> str:
 
 
 def _progress(folder: Folder) -> list[str]:
-    released = folder.released()
+    everything = folder.released()
+    released = {name: notebook for name, notebook in everything.items() if not is_exam(notebook)}
+    exams = [f"[{name}]({name}.ipynb)" for name in everything if name not in released]
+    to_sit = [f"**Your exam paper:** {', '.join(exams)}."] if exams else []
     if not released:
-        return ["**Your instructor has not released a lesson yet.**"]
+        return to_sit or ["**Your instructor has not released a lesson yet.**"]
     copies = folder.copies(released)
     rows = [_row(folder, name, notebook, copies.get(name)) for name, notebook in released.items()]
     score, max_score = sum(row.score for row in rows), sum(row.max_score for row in rows)
     heading = ["| Lesson | Estimated time | Points | |", "|:--|:--|--:|:--|"]
     paragraphs = [
+        *to_sit,
         f"{_where_to_go_on(rows)} Your total is **{score:g} of {max_score:g} points**.",
         "\n".join([*heading, *map(_in_the_table, rows)]),
         "An exercise has the points that its check gave when you last ran it. Written questions "
         "are not counted.",
     ]
+    drawn_for = [
+        name for name in released if name in lessons.shipped() and name != WITHOUT_PROBLEMS
+    ]
+    if links := [f"[{name[:2]}]({name}.ipynb{PRACTISE})" for name in drawn_for]:
+        paragraphs.append(
+            f"**Practise** on fresh problems, new at every click: {', '.join(links)}."
+        )
     if folder.released_in:
         paragraphs.append(
             "These are the lessons that your instructor has released. The points here are not your "

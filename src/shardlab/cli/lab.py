@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "folder",
         nargs="?",
         type=Path,
-        default=lessons.ROOT / "work" if lessons.IN_CHECKOUT else Path("shardlab-work"),
+        default=lessons.WORKING_FOLDER,
         metavar="DIR",
         help="the working folder (default: %(default)s)",
     )

@@ -22,7 +22,7 @@ from shardlab.ranks.packing import pack_call
 from shardlab.ranks.starter import warm_nursery
 from shardlab.ranks.supervisor import LaunchRequest
 
-__all__ = ["Emulation", "emulate", "parse_cluster"]
+__all__ = ["Emulation", "emulate", "emulate_here", "parse_cluster"]
 
 MOST_GPUS = 2**15
 STEPS_OF_A_SCRIPT = 4  # DDP arranges its buckets in the second, and the last is timed
@@ -85,3 +85,14 @@ def emulate(
         output.feed(rank, cast.programs[rank].output)
     output.flush()
     return conclude(cast, cluster, timeout)
+
+
+def emulate_here(fn: Callable[..., Any], *args: Any, cluster: Cluster) -> Emulation:
+    """As `emulate(..., uniform=True)`, by forking this very process, as a sandbox must.
+
+    The process must never have run autograd or joined a group. What the ranks print is dropped.
+    """
+    cast = roles.direct(pack_call(fn, args), cluster, None, None, [], True)
+    if isinstance(cast, InputError):
+        raise cast
+    return conclude(cast, cluster, None)

@@ -1,0 +1,63 @@
+"""`bring`: copying a learner's answers from their earlier lessons into the notebook at hand."""
+
+import ast
+import re
+from pathlib import Path
+
+from IPython import get_ipython
+
+from shardgrade import program
+from shardgrade.catalogue import find
+from shardgrade.learner.folder import Folder, nearest
+from shardgrade.program import CellStatement
+from shardgrade.submission import Submission
+from shardlab.errors import InputError
+
+CALL = re.compile(r"bring\([^()]*\)")
+
+
+def _text(statement: CellStatement) -> str:
+    node = ast.parse(statement.source).body[statement.index]
+    first = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
+    return "\n".join(statement.source.split("\n")[first - 1 : node.end_lineno])
+
+
+def source_of(work: Submission, names: list[str], known: set[str]) -> str:
+    """Those answers and all that they use, but for the imports of names that are `known`."""
+    needed = program.needed_by(work, names)
+    lacking = {name for statement in needed for name in statement.reads} - known
+    imports = ast.Import, ast.ImportFrom
+    statements = [s for s in needed if s.kind not in imports or s.binds & lacking or not s.binds]
+    return f"# From {work.path.name}\n" + "\n\n\n".join(dict.fromkeys(map(_text, statements)))
+
+
+def bring(*exercises: str, folder: str | Path | None = None) -> None:
+    """Put your saved answers to these exercises in this cell, with whatever they use.
+
+    They are copies, for you to change. `folder` has your lessons, if they are not beside this one.
+    """
+    by_lesson: dict[str, list[str]] = {}
+    for name in exercises:
+        by_lesson.setdefault(find(name).lesson, []).append(name)
+    working = Folder(Path(folder) if folder else nearest())
+    if not working.root.is_dir():
+        raise InputError(f"{folder} is not a folder: name the one that has your lessons.")
+    copies, shell, parts = working.copies(working.released()), get_ipython(), []
+    known = set(shell.user_ns) if shell else set()
+    for lesson, names in by_lesson.items():
+        copy = copies.get(lesson)
+        answered = [name for name in names if copy and copy.work.answered(name)]
+        if lacking := [name for name in names if name not in answered]:
+            print(f"No saved answer to {', '.join(lacking)}: write it in {lesson}, and save that.")
+        if copy and answered:
+            parts.append(source_of(copy.work, answered, known))
+    if not parts:
+        return
+    text = "\n\n\n".join(parts)
+    if shell is None:
+        return print(text)
+    cell = shell.history_manager.input_hist_raw[-1].strip()
+    is_alone = bool(CALL.fullmatch(cell))  # a cell with more in it is never written over
+    call = "\n".join(f"# {line}" for line in cell.splitlines())
+    shell.set_next_input(f"{call}\n\n{text}" if is_alone else text, replace=is_alone)
+    print(f"Your answers are now in {'this cell' if is_alone else 'the cell below'}. Run it.")

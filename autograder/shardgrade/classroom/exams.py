@@ -1,0 +1,163 @@
+"""`shardgrade exam`: drawing each student's paper from the course's secret, and keeping it.
+
+`exams/NAME/LOGIN/` is what a student gets. `keys/NAME/` is the instructor's alone: it has each
+paper with its answers, and grading reads only that. So a paper is never drawn a second time, and an
+upgrade that changes a family does not change a mark.
+"""
+
+import json
+import random
+import re
+import shutil
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import zip_longest
+from pathlib import Path
+
+from shardgrade.classroom.course import Course, pick_lesson
+from shardgrade.classroom.files import write_atomically
+from shardgrade.problems import families, papers
+from shardgrade.problems.papers import Paper
+from shardgrade.problems.problem import Family, as_data, from_data
+from shardgrade.submission import Ungradable
+from shardlab import lessons
+from shardlab.encoding import Tell
+from shardlab.errors import InputError
+
+FORMAT = 1  # of the files in keys/
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,39}")
+_MOST_DRAWS = 50  # in search of a paper that nobody has yet
+
+
+def key_of(course: Course, exam: str, login: str) -> Path:
+    return course.root / "keys" / exam / "papers" / f"{login}.json"
+
+
+@lru_cache(maxsize=4096)
+def _read(path: Path, version: int) -> Paper:
+    try:
+        data = json.loads(path.read_bytes())
+        if data.pop("format") > FORMAT:
+            raise InputError(f"{path} was made by a newer shardlab: upgrade this one.")
+        problems = {name: from_data(problem) for name, problem in data.pop("problems").items()}
+        return Paper(**data, problems=problems)
+    except InputError:
+        raise
+    except (ValueError, TypeError, KeyError) as error:
+        raise InputError(f"{path} is damaged ({error}): restore it from a backup.") from None
+
+
+def paper_of(course: Course, exam: str, login: str) -> Paper:
+    path = key_of(course, exam, login)
+    if not path.exists():
+        raise Ungradable(f"no paper of {exam} was drawn for {login}: whose did they hand in?")
+    return _read(path, path.stat().st_mtime_ns)
+
+
+def all_papers(course: Course, exam: str) -> list[Paper]:
+    paths = sorted(key_of(course, exam, "any").parent.glob("*.json"))
+    return [paper_of(course, exam, path.stem) for path in paths]
+
+
+def _choose(course: Course, exam: str, chosen: list[str], count: int | None) -> list[Family]:
+    """All the lessons' families, or that many of them, taken from each lesson in turn."""
+    by_lesson = [families.of_lesson(lesson) for lesson in chosen]
+    every = [family for own in by_lesson for family in own]
+    if count is None:
+        return every
+    if not 1 <= count <= len(every):
+        raise InputError(f"--problems must be from 1 to {len(every)}, for these lessons.")
+    rng = random.Random(course.sign("families", exam))
+    turns = zip_longest(*(rng.sample(own, len(own)) for own in rng.sample(by_lesson, len(chosen))))
+    taken = [family for turn in turns for family in turn if family][:count]
+    return [family for family in every if family in taken]
+
+
+def _draw(course: Course, exam: str, login: str, chosen: list[Family], taken: set[str]) -> Paper:
+    for attempt in range(_MOST_DRAWS):
+        drawn = [family.draw(course.sign("paper", exam, login, attempt)) for family in chosen]
+        if (content := repr(drawn)) not in taken:
+            taken.add(content)
+            problems = dict(zip(papers.names(exam, len(drawn)), drawn))
+            return Paper(exam, login, course.sign("id", exam, login, content)[:10], problems)
+    raise InputError("so few problems cannot give everyone a different paper: add a lesson.")
+
+
+def _check_name(course: Course, exam: str) -> None:
+    if not _NAME.fullmatch(exam) or exam == "practice":
+        raise InputError(
+            f"{exam!r} cannot name an exam: take up to 40 letters, digits, _ and -, with a letter "
+            "first, such as midterm."
+        )
+    for other in course.lessons:
+        is_alike = papers.names(other.lower(), 1) == papers.names(exam.lower(), 1)
+        if is_alike and not (other == exam and course.is_exam(exam)):
+            raise InputError(f"the course has {other} already: choose another name.")
+
+
+def _expect_unused(course: Course, exam: str) -> None:
+    if any(course.root.glob(f"submitted/*/{exam}")) or course.in_exchange(exam):
+        raise InputError(f"{exam} is in the students' hands, so it stays: choose another name.")
+
+
+def draw(
+    course: Course, exam: str, words: Sequence[str], count: int | None, replace: bool, tell: Tell
+) -> list[Paper]:
+    """A paper for each student who has none, and every file of the exam that is missing."""
+    _check_name(course, exam)
+    keys = course.root / "keys" / exam
+    if replace:
+        _expect_unused(course, exam)
+    is_new = replace or not course.is_exam(exam)
+    stored = {} if is_new else json.loads((keys / "exam.json").read_bytes())
+    picked = sorted({pick_lesson(word, lessons.shipped()) for word in words}) or stored.get(
+        "lessons"
+    )
+    if not picked:
+        raise InputError("name the lessons to draw from, as in --lessons 01 06 14.")
+    if stored and (picked != stored["lessons"] or count not in (None, len(stored["families"]))):
+        raise InputError(
+            f"{exam} has {len(stored['families'])} problems on {', '.join(stored['lessons'])}: "
+            "choose another name, or add --replace to throw its papers away."
+        )
+    chosen = _choose(course, exam, picked, count if is_new else None)
+    if stored:
+        chosen = [family for family in chosen if family.name in stored["families"]]
+    students = {s.id: s for s in course.students() if s.id not in course.dropped}
+    if not students:
+        raise InputError("the course has no students: give shardgrade init a --roster first.")
+
+    old = [] if is_new else all_papers(course, exam)
+    taken = {repr(list(paper.problems.values())) for paper in old}
+    lacking = sorted(students.keys() - {paper.login for paper in old})
+    new = [_draw(course, exam, login, chosen, taken) for login in lacking]
+
+    if replace:  # nothing is written, or removed, until every paper has been drawn
+        for folder in "exams", "keys", "source", "release":
+            shutil.rmtree(course.root / folder / exam, ignore_errors=True)
+    about = {"format": FORMAT, "lessons": picked, "families": [family.name for family in chosen]}
+    write_atomically(keys / "exam.json", json.dumps(about, indent=1))
+    for paper in new:
+        problems = {name: as_data(problem) for name, problem in paper.problems.items()}
+        data = {"format": FORMAT, **vars(paper), "problems": problems}
+        write_atomically(key_of(course, exam, paper.login), json.dumps(data, indent=1))
+    current = sorted((p for p in [*old, *new] if p.login in students), key=lambda p: p.login)
+    holders = {login: f"{s.first_name} {s.last_name}".strip() for login, s in students.items()}
+    _write_files(course, exam, current, holders)
+    if old:
+        tell(f"Drew {len(new)} more. The {len(old)} papers that were there are as they were.")
+    return current
+
+
+def _write_files(course: Course, exam: str, drawn: list[Paper], holders: dict[str, str]) -> None:
+    for paper in drawn:
+        folder = course.root / "exams" / exam / paper.login
+        if not (path := folder / f"{exam}.ipynb").exists():
+            write_atomically(path, lessons.as_file(paper.notebook()))
+        if not (path := folder / f"{exam}.html").exists():
+            write_atomically(path, paper.page(holders[paper.login]))
+    key = papers.key_page(exam, (paper.key(holders[paper.login]) for paper in drawn))
+    write_atomically(course.root / "keys" / exam / "key.html", key)
+    if not (source := course.root / "source" / exam / f"{exam}.ipynb").exists():
+        points = [problem.points for problem in drawn[0].problems.values()]
+        write_atomically(source, lessons.as_file(papers.cover(exam, points)))

@@ -1,0 +1,188 @@
+"""For the capstone: a small model on a mesh and in one process, and the axis that is to blame."""
+
+import math
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import combinations, product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardgrade.expect import Failure, expect, expect_close
+from shardgrade.trial import Overrun, Trial
+from shardlab.model import GPT, IGNORE, Config, token_loss
+from shardlab.trace import Call
+
+TABLE = "embed.tokens.weight"
+# With so large an epsilon, Adam no longer hides a wrong factor in the gradients.
+ADAM = {"lr": 0.02, "eps": 0.01}
+FORBIDDEN = (
+    "shardlab.train",
+    "torch.distributed.pipelining",
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor.parallel",
+    "torch.distributed.optim",
+    "torch.nn.parallel.distributed",
+)
+Pieces = Mapping[str, tuple[Sequence[int], Tensor | None]]  # by name: a corner, and what lies there
+
+
+@dataclass(frozen=True)
+class MeshJob:
+    """All that a rank needs to build the trainer and its batches."""
+
+    config: Config
+    shapes: dict[str, tuple[int, ...]]
+    seed: int
+    rows: int
+    shape: dict[str, int] = field(default_factory=lambda: {"pp": 1, "dp": 1, "tp": 1})
+    microbatches: int = 1
+    dtype: torch.dtype = torch.float32
+
+    @property
+    def ranks(self) -> int:
+        return math.prod(self.shape.values())
+
+    def on(self, microbatches: int = 1, **sizes: int) -> "MeshJob":
+        """The axes that are named come last, in the order given."""
+        others = {axis: 1 for axis in self.shape if axis not in sizes}
+        return replace(self, shape=others | sizes, microbatches=microbatches)
+
+    def __str__(self) -> str:
+        mesh = " × ".join(f"{axis} {size}" for axis, size in self.shape.items() if size > 1)
+        parts = f", {self.microbatches} microbatches" * (self.microbatches > 1)
+        return (mesh or "1 rank") + parts
+
+
+def small_job(trial: Trial, rows: int = 11, **changes: int) -> MeshJob:
+    """Its vocabulary divides by none of 2, 3 and 4."""
+    vocab, layers = trial.vary((47, 3), (43, 3), (53, 4))
+    config = replace(Config(vocab, positions=8, layers=layers, width=24, heads=12), **changes)  # type: ignore[arg-type]
+    return MeshJob(config, config.shapes(), trial.seed, rows)
+
+
+def weight_of(job: MeshJob, name: str) -> Tensor:
+    generator = torch.Generator().manual_seed(job.seed + zlib.crc32(name.encode()))
+    value = 0.2 * torch.randn(job.shapes[name], generator=generator)
+    return (value + ("norm" in name and name.endswith("weight"))).to(job.dtype)
+
+
+def batch_of(job: MeshJob, step: int) -> tuple[Tensor, Tensor]:
+    """Later rows have more padding, so no two microbatches or replicas count alike."""
+    length, generator = job.config.positions, torch.Generator().manual_seed(job.seed + step)
+    tokens, targets = torch.randint(job.config.vocab, (2, job.rows, length), generator=generator)
+    real = torch.linspace(length, 1, job.rows)
+    return tokens, targets.masked_fill(torch.arange(length) >= real[:, None], IGNORE)
+
+
+def built(answer: Any, job: MeshJob, **adam: float) -> Any:
+    return answer(job.config, partial(weight_of, job), dict(job.shape), job.microbatches, **adam)
+
+
+def in_one_process(job: MeshJob, steps: int = 1) -> list[tuple[Tensor, dict, dict]]:
+    """For each step: its loss, its gradients, and the weights after it."""
+    model, found = GPT(job.config), []
+    params = dict(model.named_parameters())
+    for name, param in params.items():
+        param.detach().copy_(weight_of(job, name))
+    optimizer = torch.optim.Adam(params.values(), lr=ADAM["lr"], eps=ADAM["eps"])
+    for step in range(steps):
+        tokens, targets = batch_of(job, step)
+        loss = token_loss(model(tokens), targets) / (targets != IGNORE).sum()
+        loss.backward()
+        optimizer.step()
+        weights = {name: param.detach().clone() for name, param in params.items()}
+        found.append((loss.detach(), {name: p.grad for name, p in params.items()}, weights))
+        optimizer.zero_grad()
+    return found
+
+
+def scale_hint(expected: Tensor, otherwise: str = "") -> Callable[[Any], str]:
+    def hint(got: Any) -> str:
+        got = torch.as_tensor(got).float()
+        factor = (got * expected).sum() / expected.square().sum()
+        if torch.allclose(got, factor * expected, rtol=1e-2, atol=1e-5):
+            return f"All of it is {factor:.3g} times what it should be. Look at sums and divisions."
+        return otherwise
+
+    return hint
+
+
+def expect_pieces(by_rank: Sequence[Pieces], truth: Mapping[str, Tensor], what: str) -> None:
+    """Each piece is that box of the whole, and together they leave nothing out."""
+    held = {name: torch.zeros(whole.shape, dtype=torch.bool) for name, whole in truth.items()}
+    found = [(name, rank) for rank, pieces in enumerate(by_rank) for name in pieces]
+    for name, _ in found:
+        expect(name in truth, f"`pieces` has {name!r}, which is not in config.shapes().")
+    # From the head back, as a wrong gradient spreads. The table is at both ends, and comes last.
+    for name, rank in sorted(found, key=lambda pair: -list(truth).index(pair[0])):
+        (corner, piece), whole = by_rank[rank][name], truth[name]
+        if not isinstance(piece, Tensor):
+            raise Failure(f"Rank {rank} holds a piece of {name}, and it has no {what}.")
+        box = tuple(slice(start, start + size) for start, size in zip(corner, piece.shape))
+        expect(
+            len(corner) == whole.dim() and whole[box].shape == piece.shape,
+            f"Rank {rank}'s piece of {name} has shape {tuple(piece.shape)} at corner "
+            f"{tuple(corner)}, and does not lie within {tuple(whole.shape)}.",
+        )
+        tied = "The embedding and the head both use this matrix." * (name == TABLE)
+        hint = scale_hint(whole[box], tied) if what == "gradient" else tied
+        expect_close(piece, whole[box], f"rank {rank}'s {what} of {name}", hint, 2e-3, 1e-4)
+        held[name][box] = True
+    for name, mask in held.items():
+        expect(mask.all(), f"{int((~mask).sum())} elements of {name} are in no rank's `pieces`.")
+
+
+def with_blame(attempt: Callable[[MeshJob], None], job: MeshJob) -> None:
+    """If the attempt fails, try it with fewer axes, and report the smallest mesh that fails."""
+    sizes = job.shape | {"microbatches": job.microbatches}
+    used = [axis for axis, size in sizes.items() if size > 1]
+
+    def failure_with(axes: Sequence[str]) -> Failure | None:
+        kept = {axis: size if axis in axes else 1 for axis, size in sizes.items()}
+        try:
+            attempt(job.on(**kept))
+        except Overrun:
+            raise
+        except Failure as failure:
+            return failure
+        return None
+
+    if not failure_with(used):
+        return
+    for axes in (some for count in range(len(used) + 1) for some in combinations(used, count)):
+        if failure := failure_with(axes):
+            if not axes:
+                where = "on one rank already, before any axis"
+            elif len(axes) == 1:
+                where = f"along {axes[0]}: with that at 1, it is right"
+            else:
+                where = f"where {' and '.join(axes)} meet: with any of them at 1, it is right"
+            raise Failure(f"It goes wrong {where}.\n{failure}")
+
+
+def axis_of(call: Call, shape: Mapping[str, int]) -> str:
+    """Along which the call's ranks differ. If that is several, the first of dp, pp and tp."""
+    places = [dict(zip(shape, place)) for place in product(*map(range, shape.values()))]
+    ranks = (call.rank, call.peer or 0) if call.is_message else call.members
+    differing = (a for a in ("dp", "pp", "tp") if len({places[rank][a] for rank in ranks}) > 1)
+    return next(differing, "tp")
+
+
+def bytes_by_formula(
+    config: Config, shape: Mapping[str, int], tokens: int, itemsize: int
+) -> dict[str, float]:
+    """What all the ranks send in a step, along each axis."""
+    dp, pp, tp = shape["dp"], shape["pp"], shape["tp"]
+    table, activations = config.vocab * config.width, tokens * config.width
+    copied = (6 * config.layers + 2 + config.positions) * config.width  # norms, biases, positions
+    held = config.parameters + (tp - 1) * copied + (pp > 1) * table  # by one replica
+    numbers = {
+        "tp": 2 * (tp - 1) * ((4 * config.layers + 2) * activations + 3 * tokens),
+        "pp": 2 * (pp - 1) * tp * activations + (pp > 1) * 2 * dp * table,
+        "dp": 2 * (dp - 1) * held,
+    }
+    return {axis: itemsize * count for axis, count in numbers.items()}

@@ -1,0 +1,127 @@
+"""Ranks: why one device is not enough, and programs that hang."""
+
+import math
+import random
+from itertools import pairwise
+from typing import no_type_check
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardgrade.problems.families.sizes import draw_gpu
+from shardgrade.problems.hunts import SETTING, Hunt, HuntCase, Pitfall, Randn
+from shardgrade.problems.problem import Calculation, Choice, calculation, choice, family
+from shardgrade.problems.timelines import Bar, by_rank, figure
+from shardlab.show.style import BLUE, RED
+
+
+@family
+def fewest_gpus(rng: random.Random) -> Calculation:
+    size, (name, gpu), spare = rng.randint(13, 400), draw_gpu(rng), rng.randint(10, 40)
+    state, room = 16 * size, gpu.memory - spare  # in GB
+    return calculation(
+        f"A model has **{size} billion** parameters. Training it with Adam takes 16 bytes for "
+        f"each: the weight, its gradient and two moments. One {name} has **{gpu.memory} GB**, of "
+        f"which **{spare} GB** must stay free for activations. If that state could be split "
+        "evenly, what is the smallest number of GPUs that would hold it?",
+        measure="count",
+        why="Divide the whole state by the room on one GPU, and round up.",
+        working=f"ceil({size} billion * 16 bytes / ({gpu.memory} GB - {spare} GB))",
+        mistakes={
+            "You left no room for the activations.": math.ceil(state / gpu.memory),
+            "That holds the weights, but not the gradients and moments.": math.ceil(
+                state / 4 / room
+            ),
+            "You rounded down, and the rest of the state needs a GPU too.": state // room,
+        },
+    )
+
+
+@family
+def who_deadlocks(rng: random.Random) -> Choice | None:
+    ranks = rng.randint(6, 8)
+    order = rng.sample(range(ranks), ranks)
+    cycle = order[: rng.randint(3, ranks - 2)]
+    peers = dict(pairwise([*cycle, cycle[0]]))
+    for victim in order[len(cycle) :]:
+        peers[victim] = rng.choice(list(peers))
+    stuck_at = rng.sample(range(2, 12), ranks)
+    calls = [rng.choice(["send to", "recv from"]) for _ in range(ranks)]
+    rows = [
+        [Bar(0, time, "work", BLUE), Bar(time, 16, f"{call} {peers[rank]}", RED)]
+        for rank, (time, call) in enumerate(zip(stuck_at, calls))
+    ]
+    earliest = sorted(range(ranks), key=stuck_at.__getitem__)[: len(cycle)]
+    senders = [rank for rank in range(ranks) if calls[rank] == "send to"]
+    way = " → ".join(map(str, [*cycle, cycle[0]]))
+    groups = [
+        (cycle, f"Follow the waits from any rank, and they end up going round {way}."),
+        (earliest, "Those stopped first. What matters is whom each waits for, and not since when."),
+        (senders, "Those are the ranks in a send. A receive waits just as a send does."),
+        (
+            order[: len(cycle) + 1],
+            "One of those waits for the cycle, and no rank of the cycle waits for it.",
+        ),
+        (order[1 : len(cycle) + 1], "One of those waits for a rank that is not in the list."),
+    ]
+    options = {f"Ranks {', '.join(map(str, sorted(group)))}": tell for group, tell in groups}
+    if len(options) < len(groups) or len(senders) < 2:
+        return None
+    question = (
+        "Every rank of this run is stuck for ever in a blocking call. Some wait for each other "
+        "in a cycle, and the others are only its victims. Which ranks make up the cycle?"
+    )
+    picture = figure(by_rank(rows))
+    return choice(rng, f"{question}\n\n{picture}", options=options, right=next(iter(options)))
+
+
+@no_type_check
+def blend_neighbours(tensor: Tensor) -> Tensor:
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    left, right = (rank - 1) % ranks, (rank + 1) % ranks
+    from_left, from_right = torch.empty_like(tensor), torch.empty_like(tensor)
+    for target, source, into in (right, left, from_left), (left, right, from_right):
+        batch = [dist.P2POp(dist.isend, tensor, target), dist.P2POp(dist.irecv, into, source)]
+        handles = dist.batch_isend_irecv(batch)
+        for handle in handles:
+            handle.wait()
+    return SETTING * from_left + from_right
+
+
+def _case(randn: Randn, factor: int) -> HuntCase:
+    rows = randn(3, 5)
+    return HuntCase([(row,) for row in rows], list(factor * rows.roll(1, 0) + rows.roll(-1, 0)))
+
+
+_POSTING = """\
+        batch = [dist.P2POp(dist.isend, tensor, target), dist.P2POp(dist.irecv, into, source)]
+        handles = dist.batch_isend_irecv(batch)
+"""
+HUNT = Hunt(
+    program=blend_neighbours,
+    contract="The ranks stand in a ring, with rank r - 1 on the left of rank r. Each should return "
+    "{} times its left neighbour's tensor plus its right neighbour's, by messages alone.",
+    settings=range(2, 6),
+    case=_case,
+    calls=("send", "recv"),
+    pitfalls=[
+        Pitfall(
+            "every rank is in a blocking send before any has posted a receive",
+            _POSTING,
+            "        dist.send(tensor, target)\n        handles = [dist.irecv(into, source)]\n",
+        ),
+        Pitfall(
+            "the send and the receive are not one batch, so that NCCL would queue one behind the "
+            "other",
+            _POSTING,
+            "        handles = [dist.isend(tensor, target), dist.irecv(into, source)]\n",
+        ),
+        Pitfall(
+            "the messages land in each other's buffers",
+            "(right, left, from_left), (left, right, from_right)",
+            "(left, right, from_left), (right, left, from_right)",
+        ),
+    ],
+)
+FAMILIES = (fewest_gpus, who_deadlocks, HUNT.family)

@@ -1,0 +1,130 @@
+"""A calculation for each lesson of part two."""
+
+import math
+import random
+
+from shardgrade.problems.families.sizes import BILLION, draw_billions, draw_model
+from shardgrade.problems.problem import Calculation, calculation, family
+
+
+@family
+def copied_key_heads(rng: random.Random) -> Calculation:
+    model, key_heads = draw_model(rng), rng.choice([2, 4])
+    h, p = model.width, 8
+    head = model.layers * h * 128 * 2  # bytes of one head's matrix, in all blocks
+    queries = 2 * model.heads / p * head  # with the output layer
+    return calculation(
+        f"A Llama has **{model.layers}** blocks of width **{h:,}**. Its attention has "
+        f"**{model.heads}** heads of queries and **{key_heads}** of keys and values, each of "
+        f"width 128, and no biases. It is cut by heads over **{p}** tensor-parallel ranks. In "
+        "bf16, how much memory do the four matrices of attention take on one rank, in all blocks "
+        "together?",
+        measure="bytes",
+        why="The queries and the output layer are cut evenly. A head cannot be cut, so each rank "
+        "has a copy of one whole head of keys, and one of values.",
+        working=f"{model.layers} * (2 * {model.heads} / {p} + 2) * 128 * {h} * 2 bytes",
+        mistakes={
+            "A rank needs a whole head of keys, not a part of one.": queries
+            + 2 * key_heads / p * head,
+            "A rank needs only the key head that its queries use.": queries + 2 * key_heads * head,
+            "The output layer is missing.": queries / 2 + 2 * head,
+        },
+    )
+
+
+@family
+def bytes_between_nodes(rng: random.Random) -> Calculation:
+    size, nodes, m = draw_billions(rng, 1, 30), rng.randint(2, 16), rng.randint(2, 8)
+    whole, away = 2 * size * BILLION, (nodes - 1) / nodes
+    return calculation(
+        f"A model of **{size} billion** parameters trains under HSDP on **{nodes}** nodes of 8 "
+        f"GPUs. It is sharded inside a node, and replicated across the nodes. A step has **{m}** "
+        "microbatches, and the replicas sum their gradients once, in bf16, by ring all-reduces. "
+        "How many bytes leave one node in a step?",
+        measure="bytes",
+        why="Gathers and reduce-scatters stay inside the node. Each GPU all-reduces its own shard "
+        "across the nodes, and the 8 shards together are the whole gradient.",
+        working=f"2 * ({nodes} - 1) / {nodes} * {size} billion * 2 bytes",
+        mistakes={
+            "That is one GPU's shard. The node has 8 of them.": 2 * away * whole / 8,
+            "An all-reduce has two halves.": away * whole,
+            "Only the all-reduce leaves the node, and only once.": 3 * m * away * whole,
+        },
+    )
+
+
+@family
+def overlapped_gather(rng: random.Random) -> Calculation:
+    p, product, message = rng.choice([4, 8]), 10 * rng.randint(5, 60), 10 * rng.randint(5, 60)
+    slower = max(product, message)
+    return calculation(
+        f"**{p}** ranks gather each other's rows and multiply them, block by block, round a ring. "
+        f"A block's product takes **{product} µs**, and passing a block on takes "
+        f"**{message} µs**. A rank multiplies its own block first. It passes a block on as soon "
+        "as it has it, also while it multiplies. How long does a rank take for all the blocks?",
+        measure="seconds",
+        why="There are p - 1 messages, and each runs beside a product, so the slower of the two "
+        "sets the pace. The last block's product has no message beside it.",
+        working=f"(({p} - 1) * max({product}, {message}) + {product}) µs",
+        mistakes={
+            "That is with no overlap.": (p * product + (p - 1) * message) / 1e6,
+            "The last block must still be multiplied when it has arrived.": (p - 1) * slower / 1e6,
+            "The first product needs no message: there are only p - 1.": (p * slower + product)
+            / 1e6,
+        },
+    )
+
+
+@family
+def checkpoint_interval(rng: random.Random) -> Calculation:
+    gpus, hours = 512 * rng.randint(2, 64), 1000 * rng.randint(20, 80)
+    save, restart = 5 * rng.randint(2, 24), rng.randint(3, 15)
+    best = math.sqrt(2 * save * 3600 * hours / gpus)
+    return calculation(
+        f"A job runs on **{gpus:,}** GPUs, and any of them stops it by failing. One GPU fails "
+        f"once in **{hours:,} hours**. A save holds training up for **{save} s**, and a restart "
+        f"takes **{restart} minutes**. By Young's rule, how long should it train between two "
+        "saves?",
+        measure="seconds",
+        why="The job fails as many times more often as it has GPUs. A restart costs the same "
+        "whatever the interval, so it plays no part.",
+        working=f"sqrt(2 * {save} s * {hours} h / {gpus})",
+        mistakes={
+            "That is for one GPU. The job fails far more often.": best * math.sqrt(gpus),
+            "A failure loses half an interval on average, which gives a factor of 2.": best
+            / 2**0.5,
+            "A restart is no part of a save.": best * math.sqrt(1 + 60 * restart / save),
+        },
+    )
+
+
+@family
+def diloco_busy_share(rng: random.Random) -> Calculation:
+    size, sites, rate = draw_billions(rng, 1, 20), rng.randint(3, 8), rng.choice([1, 2, 5, 10])
+    step, local = rng.randint(10, 60) / 10, 50 * rng.randint(1, 10)
+    meeting = 2 * (sites - 1) / sites * 4 * size / (rate / 8)
+    work = local * step
+    return calculation(
+        f"**{sites}** sites train a model of **{size} billion** parameters by DiLoCo. A local "
+        f"step takes **{step} s**. After every **{local}** of them, the sites sum their changes "
+        f"in fp32 by a ring all-reduce, over links of **{rate} Gbit/s**, and nothing overlaps. "
+        "What share of the time goes into local steps?",
+        measure="share",
+        why="A site sends 2(N - 1)/N of the model at each meeting, and a byte has 8 bits.",
+        working=f"{local} * {step} s / ({local} * {step} s + 2 * ({sites} - 1) / {sites} "
+        f"* {size} billion * 4 bytes / {rate} Gbit/s)",
+        mistakes={
+            "The links' rate is in bits, and not in bytes.": work / (work + meeting / 8),
+            "A number has 4 bytes, and an all-reduce has two halves.": work / (work + meeting / 2),
+            "That is for a meeting after every step.": step / (step + meeting),
+        },
+    )
+
+
+FAMILIES = {
+    "16": (copied_key_heads,),
+    "17": (bytes_between_nodes,),
+    "18": (overlapped_gather,),
+    "19": (checkpoint_interval,),
+    "20": (diloco_busy_share,),
+}

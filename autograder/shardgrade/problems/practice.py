@@ -1,0 +1,113 @@
+"""`shardgrade practice`: a notebook of fresh problems, and the checks that run in it."""
+
+import ast
+import base64
+import inspect
+import json
+import secrets
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from nbformat.v4 import new_code_cell, new_markdown_cell
+
+from shardgrade.judge import PackedAnswer, judge
+from shardgrade.problems import families, marking, notebooks
+from shardgrade.problems.problem import BugHunt, Calculation, Choice, Problem, as_data, from_data
+from shardgrade.report import Report
+from shardlab import lessons
+from shardlab.errors import InputError
+from shardlab.ranks.starter import warm_nursery
+
+_INTRODUCTION = """\
+# Practice for {lessons}
+
+These problems were drawn for this notebook. Run `shardgrade practice {numbers}` again for new ones,
+or click on the start page.
+
+Run the folded cell below first. Then write each answer in its cell, run that, and run the check
+under it. A right answer brings up the worked solution, and the last cell has the others.
+
+{rules}"""
+_AFTERWARDS = """\
+## Worked solutions
+
+These are for the problems that you have tried. `solutions(untried=True)` shows the rest as well."""
+
+
+def _sealed(problems: dict[str, Problem]) -> str:
+    """So that a glance at the cell gives nothing away. It is no secret."""
+    data = {name: as_data(replace(problem, question="")) for name, problem in problems.items()}
+    return base64.b64encode(zlib.compress(json.dumps(data).encode())).decode()
+
+
+def write(folder: Path, chosen: Sequence[str], seed: int | None = None) -> Path:
+    """A problem of each of those lessons' families, in a file that is new."""
+    seed = secrets.randbits(64) if seed is None else seed
+    drawn = [family.draw(seed) for lesson in chosen for family in families.of_lesson(lesson)]
+    problems = {f"practice_{number}": problem for number, problem in enumerate(drawn, 1)}
+    numbers = [lesson[:2] for lesson in chosen]
+    which = f"lesson{'s' * (len(chosen) > 1)} {', '.join(numbers)}"
+    setup = notebooks.setup_cell(
+        "from shardgrade.problems.practice import Practice",
+        f'practice = Practice("{_sealed(problems)}")\n'
+        "check, solutions = practice.check, practice.solutions",
+    )
+    setup.source = (
+        f"# The set-up, and the answers in a form that is not for reading.\n{setup.source}"
+    )
+    setup.metadata["jupyter"] = {"source_hidden": True}
+    text = _INTRODUCTION.format(lessons=which, numbers=" ".join(numbers), rules=notebooks.RULES)
+    cells = [new_markdown_cell(text, id="introduction"), setup, *notebooks.cells_of(problems)]
+    cells += [
+        new_markdown_cell(_AFTERWARDS, id="afterwards"),
+        new_code_cell("solutions()", id="end"),
+    ]
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = (folder / f"practice-{'-'.join(numbers)}-{number}.ipynb" for number in count(1))
+    while True:
+        with suppress(FileExistsError):
+            lessons.write_new(path := next(paths), lessons.as_file(notebooks.notebook(cells)))
+            return path
+
+
+def _is_untouched(name: str, problem: BugHunt, answer: Any) -> bool:
+    with suppress(OSError, TypeError, SyntaxError):
+        given, found = notebooks.blank_answer(name, problem), inspect.getsource(answer)
+        return ast.dump(ast.parse(given)) == ast.dump(ast.parse(found))
+    return False
+
+
+class Practice:
+    """The problems of one notebook. They are stored in it, so it works in any later release."""
+
+    def __init__(self, sealed: str) -> None:
+        data = json.loads(zlib.decompress(base64.b64decode(sealed)))
+        self._problems = {name: from_data(problem) for name, problem in data.items()}
+        self._tried: set[str] = set()
+
+    def check(self, name: str, answer: Any) -> Report:
+        if name not in self._problems:
+            raise InputError(f"There is no {name!r} here: choose from {', '.join(self._problems)}.")
+        problem, packed = self._problems[name], PackedAnswer.of(name, answer)
+        if isinstance(problem, BugHunt):
+            with warm_nursery() as nursery:
+                if _is_untouched(name, problem, answer):  # show how it fails, but not why
+                    check = families.hunt_of(problem.family).check(name, problem.setting)
+                    return judge(check, packed, nursery)
+                report = marking.mark_program(name, problem, packed, nursery)
+        else:
+            assert isinstance(problem, (Calculation, Choice))
+            report = marking.mark_stated(name, problem, packed)
+        if report.verdicts:
+            self._tried.add(name)
+        return marking.with_solution(report, problem) if report.passed else report
+
+    def solutions(self, untried: bool = False) -> None:
+        for number, (name, problem) in enumerate(self._problems.items(), 1):
+            is_shown = untried or name in self._tried
+            print(f"Problem {number}\n{problem.solution if is_shown else 'Try it first.'}\n")

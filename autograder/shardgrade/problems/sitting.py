@@ -1,0 +1,52 @@
+"""The check in an exam's notebook. It knows no answer: it says how one will be read.
+
+A mended program is run, since nobody can tell a hang by looking.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from shardgrade.judge import PackedAnswer, judge
+from shardgrade.problems import families, marking, quantities
+from shardgrade.problems.problem import BugHunt, Calculation, Choice, Problem
+from shardgrade.report import Report
+from shardlab.errors import InputError
+from shardlab.ranks.starter import warm_nursery
+
+Form = Any  # a calculation's measure, a choice's number of options, or a hunt's name and setting
+
+
+def form_of(problem: Problem) -> Form:
+    if isinstance(problem, BugHunt):
+        return problem.family, problem.setting
+    assert isinstance(problem, (Calculation, Choice))
+    return problem.measure if isinstance(problem, Calculation) else len(problem.options)
+
+
+def _read_back(name: str, stated: str | None, form: Form) -> str:
+    if stated is None:
+        return f'This cannot be read: write {name} = "your answer".'
+    if not stated.strip():
+        return "There is no answer yet."
+    try:
+        if isinstance(form, int):
+            found = marking.letter_of(stated, form)
+        else:
+            found = quantities.shown(quantities.read(stated, form), form)
+    except quantities.NotAQuantity as error:
+        return f"This cannot be read: {error}."
+    return f"Your answer is read as {found}. It is marked when you have handed in."
+
+
+def checker(**forms: Form) -> Callable[[str, Any], Report | None]:
+    def check(name: str, answer: Any) -> Report | None:
+        if name not in forms:
+            raise InputError(f"There is no {name!r} here: choose from {', '.join(forms)}.")
+        form, packed = forms[name], PackedAnswer.of(name, answer)
+        if not isinstance(form, tuple):
+            print(_read_back(name, packed.stated, form))
+            return None
+        with warm_nursery() as nursery:
+            return judge(families.hunt_of(form[0]).check(name, form[1]), packed, nursery)
+
+    return check

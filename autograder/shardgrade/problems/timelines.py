@@ -1,0 +1,104 @@
+"""The timeline of a reading problem, as an SVG image in Markdown.
+
+The course's own timelines have a title, a legend and counts, which would give the answer away.
+Every box here has a label, so the picture survives a black-and-white printer, and the alt text has
+it all.
+"""
+
+import base64
+import random
+from collections.abc import Mapping, Sequence
+from html import escape
+from typing import NamedTuple
+
+from shardgrade.problems.problem import Choice, choice
+from shardlab.schedule import Costs, Schedule, simulate
+from shardlab.show.style import ACTION_COLORS, FAINT, INK, SKY, tint
+
+_LEFT, _WIDTH, _ROW, _AXIS = 62, 880, 34, 40  # in pixels
+_MOST_TICKS = 20
+
+
+class Bar(NamedTuple):
+    start: float
+    end: float
+    label: str  # of one line or two
+    color: str = FAINT
+
+
+Lanes = Mapping[str, Sequence[Bar]]
+
+
+def by_rank(rows: Sequence[Sequence[Bar]]) -> Lanes:
+    return {f"rank {rank}": row for rank, row in enumerate(rows)}
+
+
+def of_schedule(schedule: Schedule, costs: Costs, with_stages: bool = False) -> Lanes:
+    timed, rows = simulate(schedule, costs), []
+    for slots, starts, ends in zip(schedule.rows, timed.starts, timed.ends):
+        row = []
+        for slot, start, end in zip(slots, starts, ends):
+            label = "+".join(f"{action.kind}{action.microbatch}" for action in slot)
+            if with_stages:
+                label += "\n" + "+".join(f"s{action.stage}" for action in slot)
+            row.append(Bar(start, end, label, SKY if slot[1:] else ACTION_COLORS[slot[0].kind]))
+        rows.append(row)
+    return by_rank(rows)
+
+
+def _text(x: float, y: float, text: str, anchor: str = "middle") -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
+
+
+def _svg(lanes: Lanes, axis: str) -> str:
+    end = max(bar.end for bars in lanes.values() for bar in bars)
+    scale, bottom = (_WIDTH - _LEFT - 12) / end, _ROW * len(lanes) + 6
+    parts = [f'<rect width="{_WIDTH}" height="{bottom + _AXIS}" fill="white"/>']
+    step = next(step for step in (1, 2, 5, 10, 20, 50, 100) if end <= _MOST_TICKS * step)
+    for time in range(0, int(end) + 1, step):
+        x = _LEFT + scale * time
+        parts.append(f'<path d="M{x:.1f} 4V{bottom + 3}" stroke="{FAINT}"/>')
+        parts.append(_text(x, bottom + 15, str(time)))
+    parts.append(_text((_LEFT + _WIDTH) / 2, bottom + 32, axis))
+    for row, (name, bars) in enumerate(lanes.items()):
+        top = 6 + _ROW * row
+        parts.append(_text(_LEFT - 6, top + 19, name, "end"))
+        for bar in bars:
+            x, width = _LEFT + scale * bar.start, scale * (bar.end - bar.start)
+            parts.append(
+                f'<rect x="{x:.1f}" y="{top}" width="{width:.1f}" height="{_ROW - 4}" '
+                f'fill="{tint(bar.color, 0.45)}" stroke="{INK}" stroke-width="0.6"/>'
+            )
+            lines = bar.label.split("\n")
+            for number, line in enumerate(lines):
+                parts.append(_text(x + width / 2, top + 25 - 6 * len(lines) + 12 * number, line))
+    size = f'width="{_WIDTH}" height="{bottom + _AXIS}" viewBox="0 0 {_WIDTH} {bottom + _AXIS}"'
+    font = f'font-family="Arial,Helvetica,sans-serif" font-size="11" fill="{INK}"'
+    return f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>{"".join(parts)}</svg>'
+
+
+def figure(lanes: Lanes, axis: str = "time, in ms") -> str:
+    def in_words(bar: Bar) -> str:
+        return f"{' '.join(bar.label.split())} from {bar.start:g} to {bar.end:g}"
+
+    alt = " ".join(
+        f"Lane {name}: {', '.join(map(in_words, bars))}." for name, bars in lanes.items()
+    )
+    data = base64.b64encode(_svg(lanes, axis).encode()).decode()
+    return f"![A simulated timeline. {alt}](data:image/svg+xml;base64,{data})"
+
+
+def reading(
+    rng: random.Random,
+    question: str,
+    options: Mapping[str, tuple[Lanes, str]],
+    axis: str = "time, in ms",
+) -> Choice | None:
+    """Each option has its timeline, and how to tell it. No two timelines may be the same."""
+    if len({repr(lanes) for lanes, _ in options.values()}) < len(options):
+        return None
+    right = rng.choice(list(options))
+    tells = {option: tell for option, (_, tell) in options.items()}
+    return choice(
+        rng, f"{question}\n\n{figure(options[right][0], axis)}", options=tells, right=right
+    )

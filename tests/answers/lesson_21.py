@@ -1,0 +1,207 @@
+from tests.answers import right, wrong
+
+ENTRY = '    return Overlapping, {"pp": 1, "dp": 16, "tp": 2}, 1\n'
+
+
+def plain_entry(shape, microbatches):
+    return f"def race_entry():\n    return ZeroTrainer, {shape}, {microbatches}"
+
+
+ANSWERS = [
+    wrong(
+        "TensorStage",
+        "the head's input gradient is not summed",
+        says=r"group \[1, 2\] of 3 ranks: rank 1's gradient of head.norm",
+        edit=('f(norm(x, "head.norm"))', 'norm(x, "head.norm")'),
+    ),
+    wrong(
+        "TensorStage",
+        "slices that keep the whole alive",
+        says="Along tp, rank 0 keeps .* A slice keeps",
+        edit=("piece.clone().requires_grad_()", "piece.detach().requires_grad_()"),
+    ),
+    wrong(
+        "TensorStage",
+        "corners as if the vocabulary divided",
+        says="embed.tokens.weight",
+        edit=("sum(part.size(dim) for part in parts[:rank])", "rank * parts[rank].size(dim)"),
+    ),
+    right(
+        "TensorStage",
+        "cut by chunk",
+        edit=("piece.tensor_split(ranks, dim)", "piece.chunk(ranks, dim)"),
+    ),
+    wrong(
+        "MeshTrainer",
+        "each replica divides by its own count",
+        says="goes wrong along dp: with that at 1, it is right",
+        edit=(
+            "real = (targets != IGNORE)",
+            "real = (targets.tensor_split(dp.size())[dp.rank()] != IGNORE)",
+        ),
+    ),
+    wrong(
+        "MeshTrainer",
+        "a mean of the microbatches' means",
+        says="goes wrong along microbatches",
+        edit=(
+            "y = y / real",
+            "y = y / (labels[i] != IGNORE).sum() / m / dp.size() if m > 1 else y / real",
+        ),
+    ),
+    wrong(
+        "MeshTrainer",
+        "the tied gradient is not summed",
+        says="(?s)along pp.*The embedding and the head both use",
+        edit=("if last and place in (0, last):", "if False:"),
+    ),
+    wrong(
+        "MeshTrainer",
+        "the loss is summed over the world",
+        says="(?s)along tp.*2 times what it should be",
+        edit=(
+            "dist.all_reduce(loss, group=self.groups[axis])",
+            "axis == 'pp' and dist.all_reduce(loss)",
+        ),
+    ),
+    wrong(
+        "MeshTrainer",
+        "the last stage never sums its replicas",
+        says="goes wrong where (pp and dp|dp and pp) meet",
+        edit=("for param in self.params:", "for param in self.params * (self.place == 0):"),
+    ),
+    right(
+        "MeshTrainer",
+        "the spare blocks go to the first stages",
+        edit=("1 + config.layers * s // stages", "1 - (-config.layers * s // stages)"),
+    ),
+    wrong(
+        "ZeroTrainer",
+        "averages, as ShardedAdam did",
+        says="goes wrong along dp",
+        edit=("summed.float(), None", "summed.float() / dp.size(), None"),
+    ),
+    wrong(
+        "ZeroTrainer",
+        "all-reduces, and then takes its shard",
+        says="along dp, the ranks send",
+        edit=(
+            "dist.reduce_scatter_single(summed, as_rows(param.grad, dp).flatten(), group=dp)",
+            "dist.all_reduce(param.grad, group=dp); summed.copy_(as_rows(param.grad, dp)[dp.rank()])",
+        ),
+    ),
+    wrong(
+        "ZeroTrainer",
+        "a plain Adam on every replica",
+        says="(?s)Along dp, rank 0 of 4 keeps 12.*rounded away",
+        source="""
+        class ZeroTrainer(MeshTrainer):
+            def __init__(self, config, weights, shape, microbatches, **adam):
+                super().__init__(config, weights, shape, microbatches)
+                self.adam = torch.optim.Adam(self.params, **adam)
+
+            def step(self, tokens, targets):
+                loss = self.backward(tokens, targets)
+                self.sum_replicas()
+                self.adam.step()
+                self.adam.zero_grad()
+                return loss
+        """,
+    ),
+    right(
+        "ZeroTrainer",
+        "one flat buffer, and gradients that are kept",
+        source="""
+        class ZeroTrainer(MeshTrainer):
+            def __init__(self, config, weights, shape, microbatches, **adam):
+                super().__init__(config, weights, shape, microbatches)
+                self.dp = self.groups["dp"]
+                self.master = self.rows(self.params)[self.dp.rank()].float().clone()
+                self.adam = torch.optim.Adam([self.master], **adam)
+
+            def rows(self, tensors):
+                return as_rows(torch.cat([t.flatten() for t in tensors]), self.dp)
+
+            def step(self, tokens, targets):
+                loss, rows = self.backward(tokens, targets), self.rows(p.grad for p in self.params)
+                own = torch.empty_like(rows[0])
+                dist.reduce_scatter_single(own, rows.flatten(), group=self.dp)
+                self.master.grad = own.float()
+                self.adam.step()
+                self.master.grad = None
+                dist.all_gather_single(rows.view(-1), self.master.to(rows.dtype), group=self.dp)
+                sizes = [p.numel() for p in self.params]
+                for p, new in zip(self.params, rows.view(-1)[: sum(sizes)].split(sizes)):
+                    p.detach().copy_(new.view_as(p))
+                    p.grad.zero_()
+                return loss
+        """,
+    ),
+    wrong(
+        "ResumableTrainer",
+        "Adam counts from the start again",
+        says="count of steps must all come back",
+        edit=("torch.tensor(float(step))", "torch.tensor(0.0)"),
+    ),
+    wrong(
+        "ResumableTrainer",
+        "takes the saved piece with its own corner",
+        says="goes wrong when tp changes",
+        edit=("load_box(saved, corner, param.shape)", "dict(saved)[corner]"),
+    ),
+    wrong(
+        "ResumableTrainer",
+        "writes under the final name",
+        says="was killed",
+        edit=[
+            ('folder / "unfinished",', 'folder / f"step-{step}",'),
+            ("unfinished.rename(whole)", "pass"),
+        ],
+    ),
+    wrong(
+        "ResumableTrainer",
+        "keeps the files of a killed save",
+        says="was killed",
+        edit=[
+            ("shutil.rmtree(unfinished, ignore_errors=True)", "pass"),
+            ("mkdir()", "mkdir(exist_ok=True)"),
+        ],
+    ),
+    right(
+        "ResumableTrainer",
+        "keeps every checkpoint",
+        edit=("shutil.rmtree(older)", "pass"),
+    ),
+    wrong(
+        "race_entry",
+        "a layout that does not fit",
+        says="would run out of memory",
+        source=plain_entry({"pp": 1, "dp": 32, "tp": 1}, 2),
+    ),
+    wrong(
+        "race_entry",
+        "no overlap",
+        says="who waits",
+        source=plain_entry({"pp": 1, "dp": 16, "tp": 2}, 1),
+    ),
+    wrong(
+        "race_entry",
+        "a mesh for another cluster",
+        says="The mesh has 16 ranks, for 32 GPUs",
+        source=plain_entry({"pp": 2, "dp": 4, "tp": 2}, 4),
+    ),
+    wrong(
+        "race_entry",
+        "takes half of a large batch",
+        says="At their peak, the products of the whole batch",
+        edit=(
+            "            loss, dp = self.backward(",
+            "            if len(tokens) == 64:\n                tokens, targets = tokens[:32], targets[:32]\n            loss, dp = self.backward(",
+        ),
+    ),
+    right(
+        "race_entry",
+        "the same mesh, with its idle axis in the middle",
+        edit=(ENTRY, '    return Overlapping, {"dp": 16, "pp": 1, "tp": 2}, 1\n'),
+    ),
+]

@@ -1,0 +1,84 @@
+"""`shardgrade practice`, and the notebook that it writes."""
+
+import json
+
+import nbformat
+import pytest
+
+from shardgrade import cli, markup
+from shardgrade.problems import families
+from shardlab import lessons
+from shardlab.ranks.packing import register_cell
+
+
+def practice(*words):
+    return cli.main(["practice", *map(str, words)])
+
+
+def run(source, names):
+    register_cell(file := f"<cell {hash(source)}>", "a cell", source)
+    exec(compile(source, file, "exec"), names)
+
+
+@pytest.fixture
+def opened(tmp_path):
+    """The names of a kernel that has run the set-up and the answers, and the problems."""
+    assert practice("10", "--out", tmp_path, "--seed", 7) == 0
+    notebook, names = nbformat.read(tmp_path / "practice-10-1.ipynb", 4), {"__name__": "__main__"}
+    nbformat.validate(notebook)
+    for cell in notebook.cells:
+        if markup.is_setup(cell) or markup.is_answer(cell):
+            run(cell.source, names)
+    return names, [family.draw(7) for family in families.of_lesson("10")]
+
+
+def test_every_run_gives_new_problems_and_replaces_no_file(tmp_path, monkeypatch):
+    (tmp_path / ".shardlab").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert [practice("6") for _ in range(3)] == [0, 0, 0]
+    paths = sorted(tmp_path.glob("practice/*"))
+    assert [path.name for path in paths] == [f"practice-06-{n}.ipynb" for n in (1, 2, 3)]
+    assert len({str(json.loads(path.read_bytes())["cells"][2]) for path in paths}) == 3
+
+
+@pytest.mark.parametrize(("word", "says"), [("99", "no lesson '99'"), ("21", "from 00 to 20")])
+def test_a_lesson_without_problems_is_refused(word, says, tmp_path, capsys):
+    assert practice(word, "--out", tmp_path / "new") == 2
+    assert says in capsys.readouterr().err and not (tmp_path / "new").exists()
+
+
+def test_a_solution_comes_with_the_right_answer_or_afterwards_but_not_before(opened, capsys):
+    names, (first, second, _) = opened
+    check, working = names["check"], first.solution.splitlines()[-1]
+    assert check("practice_1", names["practice_1"]).not_attempted
+    names["solutions"]()
+    assert working not in capsys.readouterr().out
+
+    advice, value = next(iter(first.mistakes.items()))
+    wrong = check("practice_1", f"{value} bytes")
+    assert advice in str(wrong) and working not in str(wrong)
+    names["solutions"]()
+    printed = capsys.readouterr().out
+    assert working in printed and second.solution not in printed
+    assert working in str(check("practice_1", first.answer))
+
+
+def test_an_untouched_program_shows_how_it_fails_and_a_mended_one_passes(opened):
+    names, (*_, problem) = opened
+    untouched = names["check"]("practice_3", names["practice_3"])
+    assert untouched.score == 0 and "expected" in str(untouched) and "just as" not in str(untouched)
+    source = families.hunt_of(problem.family).source(problem.setting)
+    run(source.replace("def program", "def practice_3"), names)
+    assert names["check"]("practice_3", names["practice_3"]).passed
+
+
+def test_the_start_page_draws_problems_at_each_click(tmp_path):
+    from shardgrade.learner import links, start_page
+    from shardgrade.learner.folder import Folder
+
+    lessons.copy_missing(tmp_path)
+    page = start_page.text(Folder(tmp_path))
+    assert "[20](20_beyond_adam.ipynb#practise)." in page
+    found = links.find(Folder(tmp_path), "06_1f1b.ipynb", "#practise")
+    assert found.path == "practice/practice-06-1.ipynb" and (tmp_path / found.path).exists()
+    assert start_page.text(Folder(tmp_path)) == page  # it is not taken for a copy of a lesson
