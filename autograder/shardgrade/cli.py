@@ -87,6 +87,8 @@ def _init(args: Namespace) -> None:
         for lesson in course.lessons:
             due = gradebook.find_assignment(lesson).duedate
             print(f"  {lesson:25} {f'due {due} UTC' if due else 'no due date'}")
+    for exam in filter(course.is_exam, course.lessons if args.roster else ()):
+        print(f"For new students' papers, run shardgrade exam {exam}.")
     if args.roster and Path(f"{course.root}-hub").exists():
         print("To let new students in, run shardgrade hub again. It restarts nothing.")
 
@@ -141,7 +143,13 @@ def _import(args: Namespace) -> None:
         for note in workflow.collect(course, lesson):
             print(note)
     if args.source or args.times:
-        importing.take_in(course, lesson, args.source, args.times, _hints(args), args.order)
+        with ExitStack() as stack:
+            source = args.source
+            if source and course.is_exam(lesson):
+                from shardgrade.classroom import exams
+
+                source = stack.enter_context(exams.typed_in(course, lesson, source, print))
+            importing.take_in(course, lesson, source, args.times, _hints(args), args.order)
     print(f"{lesson} has {len(course.submitters(lesson))} submissions.")
 
 
@@ -256,7 +264,7 @@ def _parser() -> argparse.ArgumentParser:
     add("name", metavar="NAME", help="such as midterm")
     add("--lessons", nargs="+", default=[], metavar="LESSON", help="such as 01 06 14")
     add("--problems", type=int, metavar="N", help="default: one of each of the lessons' families")
-    add("--replace", action="store_true", help="throw away papers that nobody has been given yet")
+    add("--replace", action="store_true", help="draw it anew, if nobody has been given it yet")
     add = command(_import, "take in submissions")
     add("lesson", metavar="LESSON")
     add("source", nargs="?", type=Path, metavar="ZIP|DIR", help="default: the exchange")

@@ -167,6 +167,12 @@ ANSWERS = [
             ("mkdir()", "mkdir(exist_ok=True)"),
         ],
     ),
+    wrong(
+        "ResumableTrainer",
+        "saves the rounded weights",
+        says="Is the master copy saved",
+        edit=("torch.stack([shard,", "torch.stack([shard.to(param.dtype).float(),"),
+    ),
     right(
         "ResumableTrainer",
         "keeps every checkpoint",
@@ -197,6 +203,21 @@ ANSWERS = [
         edit=(
             "            loss, dp = self.backward(",
             "            if len(tokens) == 64:\n                tokens, targets = tokens[:32], targets[:32]\n            loss, dp = self.backward(",
+        ),
+    ),
+    wrong(
+        "race_entry",
+        "is wrong only with more than two replicas",
+        says="goes wrong along dp",
+        edit=("summed.float()", "summed.float() * min(dp.size(), 2) / dp.size()"),
+    ),
+    wrong(
+        "race_entry",
+        "gathers no weights of a large model",
+        says="Along dp its ranks send",
+        edit=(
+            "            coming = []\n",
+            "            coming = []\n            if len(tokens) == 64:\n                return loss\n",
         ),
     ),
     right(

@@ -1,4 +1,4 @@
-"""docs/api.md lists what the lessons import, and where names have moved."""
+"""docs/names.md lists what the lessons import, and where names have moved."""
 
 import ast
 import inspect
@@ -16,7 +16,7 @@ NOTEBOOKS = sorted([*ROOT.glob("solutions/*.ipynb"), *ROOT.glob("lessons/*.ipynb
 
 def table(heading):
     """The cells of each row, without their backquotes."""
-    section = (ROOT / "docs" / "api.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+    section = (ROOT / "docs" / "names.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
     rows = [line.split("|")[1:-1] for line in section.splitlines() if line.startswith("|")]
     return [[cell.strip(" `") for cell in row] for row in rows[2:]]
 

@@ -73,6 +73,7 @@ def test_papers_follow_from_the_secret_and_the_exams_name(course, tmp_path):
     (other / "secret").write_bytes((course / "secret").read_bytes())
     assert shardgrade(other, "exam", "midterm", "--lessons", "6", "16", "--replace") == 0
     assert paper(other, "ada") == paper(course, "ada")
+    assert (other / "replaced/midterm/1/exams/ada/midterm.ipynb").exists()
 
 
 def test_what_a_student_gets_is_the_same_whatever_the_answers_are(course):
@@ -107,6 +108,18 @@ def test_drawing_again_adds_new_students_and_changes_no_paper(course, tmp_path, 
     assert shardgrade(course, "exam", "midterm") == 0
     assert paper(course, "ada") == before and paper(course, "flo").points == before.points
     assert (course / "exams/midterm/ada/midterm.ipynb").read_bytes() == typed
+
+
+def test_of_the_exams_own_folder_only_typed_in_papers_are_imported(course, capsys):
+    folder = course / "exams" / "midterm"
+    assert shardgrade(course, "import", "midterm", folder) == 2
+    assert "no paper in" in capsys.readouterr().err
+    for login in "ada", "bo":
+        save(folder / login / "midterm.ipynb", sat(course, login))
+    for source, submitters in (folder / "bo", ["bo"]), (folder, ["ada", "bo"]):
+        assert shardgrade(course, "import", "midterm", source) == 0
+        assert Course.open(course).submitters("midterm") == submitters
+    assert "the 3 papers there that have no answer" in capsys.readouterr().out
 
 
 def test_fewer_problems_are_spread_over_the_lessons(course):
@@ -203,12 +216,14 @@ def test_an_exam_is_imported_graded_late_and_exported_as_a_lesson_is(course, tmp
     assert (rows["ada"]["score"], rows["ada"]["max_score"], rows["ada"]["flags"]) == ("9", "10", "")
     assert (rows["ada"]["days_late"], rows["ada"]["status"]) == ("1", "graded")
     assert rows["bo"]["score"] == "2" and "'A or B' cannot be read" in rows["bo"]["flags"]
+    assert rows["bo"]["status"] == "graded; an exercise waits for a mark"
     assert "midterm_4: read as text" in rows["bo"]["repairs"]
     for login in "cy", "di":
         assert "handed in the paper of ada" in rows[login]["flags"]
         assert float(rows[login]["score"]) < 10
     assert rows["ed"]["status"] == "not submitted"
-    assert "the paper of ada" in (course / "export/summary.html").read_text()
+    summary = (course / "export/summary.html").read_text()
+    assert "the paper of ada" in summary and advice in summary
     feedback = (course / "feedback/bo/midterm/midterm.html").read_text()
     assert advice in feedback and feedback.count("Worked solution") == 4
 

@@ -36,8 +36,8 @@ def test_every_link_leads_to_a_file(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_instructors_table_has_each_lessons_points():
-    table = (ROOT / "docs" / "instructors.md").read_text()
+def test_the_syllabus_has_each_lessons_points():
+    table = (ROOT / "docs" / "syllabus.md").read_text()
     for name, notebook in released_lessons().items():
         automatic, written = (
             sum(cell["metadata"]["nbgrader"]["points"] for cell in filter(kind, notebook["cells"]))
@@ -53,11 +53,11 @@ def numbers(text):
 
 
 def table_rows(first_cell):
-    lines = (ROOT / "docs" / "instructors.md").read_text().splitlines()
+    lines = (ROOT / "docs" / "syllabus.md").read_text().splitlines()
     return [line.split("|")[1:-1] for line in lines if re.match(rf"\| {first_cell}", line)]
 
 
-def test_the_instructors_table_has_what_each_lesson_needs_and_its_time():
+def test_the_syllabus_has_what_each_lesson_needs_and_its_time():
     for row, notebook in zip(table_rows(r"`\d\d_"), released_lessons().values(), strict=True):
         text = "\n".join(map(markup.source, notebook["cells"]))
         sentences = re.search(r"\*\*You need\*\*(.*)", text)[1].split(". ")
@@ -140,3 +140,10 @@ def test_the_scripts_on_a_page_run(page, tmp_path):
         words = ["torchrun", "--standalone", *command.split()[1:]]
         done = subprocess.run(words, cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
+
+
+def test_every_lesson_has_oral_questions():
+    table = (ROOT / "docs" / "instructors.md").read_text().partition("### Oral questions")[2]
+    rows = dict(re.findall(r"(?m)^\| (\d\d) \| (.*) \|$", table))
+    assert list(rows) == [name[:2] for name in lessons.shipped()]
+    assert all(row.count("?") >= 2 for row in rows.values())

@@ -56,7 +56,7 @@ def step_memory(layers, h, b, s):
 
 
 def recomputed_memory(layers, h, k, tokens):
-    return max(earlier + 16 * k for earlier in range(layers // k)) * h * tokens * 2
+    return max(inputs + 16 * k for inputs in range(1, layers // k + 1)) * h * tokens * 2
 
 
 def last_stage_memory(layers, h, vocab, p):

@@ -17,6 +17,11 @@ from shardgrade.problems.quantities import NotAQuantity, read, shown
         ("bytes", 1.5e9, ["1.5 gigabytes", "12 Gb", "12 Gbit", "3/2 GB", "1_500_000_000 B"]),
         ("bytes", 1.5e9, ["1 GB + 500 MB", "(1 + 0.5) GB", "0.75 billion × 2 bytes", "~1.5 GB."]),
         ("bytes", 1.5e9, ["3 x 0.5 GB", "3 * 0.5 = 1.5 GB", "≈ 1.5 GB", "1.5 * 10^9 bytes"]),
+        (
+            "bytes",
+            1.5e9,
+            ["about 1.5 gigs", "1.5 GB per rank", "1.5 GB/GPU", "math.ceil(1.2) * .75 GB"],
+        ),
         ("bytes", 2**30, ["1 GiB", "1024 MiB", "2**30", "2^30 B", "1 gibibyte", "1024³ bytes"]),
         ("seconds", 0.28, ["280 ms", "0.28", "0.28 seconds", "280,000 µs", "14 GB / 50 GB/s"]),
         ("seconds", 0.28, ["14 GB / 400 Gb/s", "max(0.1 s, 280 ms)", "280e12 / 1000 TFLOP/s"]),
@@ -40,6 +45,7 @@ def test_the_ways_of_writing_one_quantity_agree(measure, value, texts):
         ("12 ms", "it is a time, and a size is asked for"),
         ("7B * 2 bytes", 'write "billion" out'),
         ("12 furlongs", "'furlongs' does not fit"),
+        ("2(3 - 1) GB", r"write \* before a bracket"),
         ("(12 GB", "ends too early"),
         ("1 / 0", "no value"),
         ("9^9^9^9", "no value"),
@@ -54,13 +60,15 @@ def test_what_cannot_be_read_is_refused_with_its_cause(text, says):
         read(text, "bytes")
 
 
-@pytest.mark.parametrize("text", ["B", "b", " (b) ", "B.", "B) ZB-V", "B: it has no pairs"])
+@pytest.mark.parametrize(
+    "text", ["B", "b", " (b) ", "B.", "B) ZB-V", "B (1F1B)", "option B", "B - ZB-V"]
+)
 def test_a_letter_may_be_written_in_any_usual_way(text):
     assert letter_of(text, 5) == "B"
 
 
 @pytest.mark.parametrize(
-    "text", ["F", "AB", "A or B", "A, B", "(A) or (B)", "2", "A ring all-reduce"]
+    "text", ["F", "AB", "A or B", "A, B", "(A) or (B)", "A-B", "2", "A ring all-reduce"]
 )
 def test_anything_but_one_letter_is_refused(text):
     with pytest.raises(NotAQuantity, match="one letter, from A to E"):
@@ -71,10 +79,11 @@ def test_anything_but_one_letter_is_refused(text):
     ("text", "says"),
     [
         ("20.1 GB", "2 of 2"),
-        ("20.3 GB", "20.3 GB is not right"),
-        ("20 GiB", "took one for the other"),
-        ("18.6 GB", "took one for the other"),
-        (20, "with none, a number is in bytes"),
+        ("20.5 GB", "20.5 GB is not right. It is close"),
+        ("20 GiB", "one for the other"),
+        ("18.63 GB", "one for the other"),
+        ("20 Gb", "That is in bits"),
+        (20, "With no unit, a number is in bytes"),
         ("", "not attempted"),
         ([20], "neither text nor a number"),
     ],

@@ -70,8 +70,7 @@ def grade(
     for name in (name for name in paper.problems if only in (None, name)):
         report = report_of(name)
         flags += [f"{name}: {report.doubt}"] if report.doubt else []
-        if report.judged:
-            reports[name] = marking.with_solution(report, paper.problems[name])
-        else:
-            reports[name] = replace(report, notes=("This waits for your instructor.",))
+        waits = ("This waits for your instructor.",) * (not report.judged)
+        report = replace(report, notes=(*report.notes, *waits))
+        reports[name] = marking.with_solution(report, paper.problems[name])
     return Graded(reports, {}, repairs, flags + answers.flags)

@@ -8,12 +8,14 @@ upgrade that changes a family does not change a mark.
 import json
 import random
 import re
-import shutil
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from itertools import zip_longest
 from pathlib import Path
 
+from shardgrade import submission
 from shardgrade.classroom.course import Course, pick_lesson
 from shardgrade.classroom.files import write_atomically
 from shardgrade.problems import families, papers
@@ -100,6 +102,17 @@ def _expect_unused(course: Course, exam: str) -> None:
         raise InputError(f"{exam} is in the students' hands, so it stays: choose another name.")
 
 
+def _set_aside(course: Course, exam: str) -> Path:
+    """They may have been printed, or have answers typed into them."""
+    shelves = course.root / "replaced" / exam
+    shelf = shelves / str(len(list(shelves.glob("*"))) + 1)
+    shelf.mkdir(parents=True)
+    for folder in "exams", "keys", "source", "release":
+        if (old := course.root / folder / exam).exists():
+            old.rename(shelf / folder)
+    return shelf
+
+
 def draw(
     course: Course, exam: str, words: Sequence[str], count: int | None, replace: bool, tell: Tell
 ) -> list[Paper]:
@@ -118,7 +131,7 @@ def draw(
     if stored and (picked != stored["lessons"] or count not in (None, len(stored["families"]))):
         raise InputError(
             f"{exam} has {len(stored['families'])} problems on {', '.join(stored['lessons'])}: "
-            "choose another name, or add --replace to throw its papers away."
+            "choose another name, or add --replace to draw new papers in its place."
         )
     chosen = _choose(course, exam, picked, count if is_new else None)
     if stored:
@@ -132,9 +145,8 @@ def draw(
     lacking = sorted(students.keys() - {paper.login for paper in old})
     new = [_draw(course, exam, login, chosen, taken) for login in lacking]
 
-    if replace:  # nothing is written, or removed, until every paper has been drawn
-        for folder in "exams", "keys", "source", "release":
-            shutil.rmtree(course.root / folder / exam, ignore_errors=True)
+    if replace and course.is_exam(exam):  # only now that every paper has been drawn
+        tell(f"The old papers and their key are in {_set_aside(course, exam)}.")
     about = {"format": FORMAT, "lessons": picked, "families": [family.name for family in chosen]}
     write_atomically(keys / "exam.json", json.dumps(about, indent=1))
     for paper in new:
@@ -161,3 +173,29 @@ def _write_files(course: Course, exam: str, drawn: list[Paper], holders: dict[st
     if not (source := course.root / "source" / exam / f"{exam}.ipynb").exists():
         points = [problem.points for problem in drawn[0].problems.values()]
         write_atomically(source, lessons.as_file(papers.cover(exam, points)))
+
+
+@contextmanager
+def typed_in(course: Course, exam: str, source: Path, tell: Tell) -> Iterator[Path]:
+    """What to import of `source`. Of the exam's own folder, only the papers with answers in them.
+
+    A blank one there was never handed in, and must not take the place of one that was.
+    """
+    if not source.resolve().is_relative_to(course.root / "exams" / exam):
+        yield source
+        return
+    with tempfile.TemporaryDirectory(dir=course.root) as answered:
+        blank = []
+        for paper in all_papers(course, exam):
+            path = course.root / "exams" / exam / paper.login / f"{exam}.ipynb"
+            if not (path.exists() and path.is_relative_to(source.resolve())):
+                continue
+            if submission.read(path, {exam: paper.notebook()}).effort:
+                write_atomically(Path(answered, paper.login, path.name), path.read_bytes())
+            else:
+                blank.append(paper.login)
+        if not any(Path(answered).iterdir()):
+            raise InputError(f"no paper in {source} has an answer: type them in, and save.")
+        if blank:
+            tell(f"Not imported: the {len(blank)} papers there that have no answer.")
+        yield Path(answered)

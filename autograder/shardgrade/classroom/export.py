@@ -1,5 +1,6 @@
 """`shardgrade export`: the marks as CSV, and one page on how the class did."""
 
+import re
 from collections import Counter
 from html import escape
 from pathlib import Path
@@ -46,10 +47,14 @@ def _by_lesson(rows: list[Standing]) -> list[list[object]]:
     return table
 
 
+def _numbers_in_order(name: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), name)
+
+
 def _by_exercise(rows: list[Standing]) -> list[list[object]]:
     table: list[list[object]] = [["student", "lesson", "exercise", "score", "max_score", "failed"]]
     for row in rows:
-        for mark in sorted(row.marks, key=lambda mark: mark.cell):
+        for mark in sorted(row.marks, key=lambda mark: _numbers_in_order(mark.cell)):
             failed = "; ".join(_failed(row, mark.name))
             table.append(
                 [row.student.id, row.lesson, mark.name, mark.score, mark.max_score, failed]

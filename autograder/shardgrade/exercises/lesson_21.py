@@ -140,7 +140,7 @@ def in_stages(trial: Trial) -> None:
 stage.safe_on_nccl(points=1, after=along_tp)
 
 
-mesh = _milestone("MeshTrainer")
+mesh = _milestone("MeshTrainer", tells_of_copies=False)
 
 
 def _run_backward(answer: Answer, job: MeshJob) -> Any:
@@ -226,16 +226,20 @@ def _steps_match(trial: Trial, job: MeshJob, driver: Any = _run_steps) -> None:
         raise Failure(f"{job}, after {STEPS} steps: {failure}") from None
 
 
+def _on_three_axes(trial: Trial) -> MeshJob:
+    return _unseen(trial, small_job(trial, layers=2))[0]
+
+
 @zero.criterion("three steps of one process, on meshes that you have not been shown", points=4)
 def trains(trial: Trial) -> None:
-    job = small_job(trial)
-    for each in _unseen(trial, job)[0], job.on(2, dp=trial.vary(3, 3, 5)):
+    replicas = small_job(trial, layers=1).on(2, dp=trial.vary(3, 3, 5))
+    for each in _on_three_axes(trial), replicas:
         with_blame(partial(_steps_match, trial), each)
 
 
 @zero.criterion("bytes within the formulas", points=3, after=trains)
 def sends_little(trial: Trial) -> None:
-    job = _unseen(trial, small_job(trial))[0]
+    job = _on_three_axes(trial)
     sent: Counter[str] = Counter()
     for calls in _steps_run(trial, job).trace.within("step").calls:
         for call in calls:
@@ -350,11 +354,23 @@ def _resumes(trial: Trial, before: MeshJob, after: MeshJob) -> None:
     _expect_resumed(trial, after, saved, {resuming.SAVED_AT}, f"from {before} to {after}")
 
 
-@resumable.criterion("starts afresh, and resumes on the same mesh", points=2)
+@resumable.criterion("starts afresh, and resumes on the same mesh", points=1)
 def resumes(trial: Trial) -> None:
     job = small_job(trial, layers=2)
     _expect_resumed(trial, job, [("", {})], {0}, "in an empty folder")
     with_blame(lambda each: _resumes(trial, each, each), job.on(dp=2, tp=2))
+
+
+@resumable.criterion("resumes to the bit in bf16", points=1, after=resumes)
+def saves_master_weights(trial: Trial) -> None:
+    job = replace(small_job(trial, layers=1), dtype=torch.bfloat16)
+    unbroken, resumed = trial.launch(resuming.with_and_without, job, ranks=1, case="bf16").results[
+        0
+    ]
+    expect(
+        all(torch.equal(piece, resumed[name][1]) for name, (_, piece) in unbroken.items()),
+        "In bf16, a resumed run drifts from one that never stopped. Is the master copy saved?",
+    )
 
 
 @resumable.criterion("resumes on another mesh", points=4, after=resumes)
@@ -385,8 +401,8 @@ def survives(trial: Trial) -> None:
 resumable.safe_on_nccl(points=1, after=resumes)
 
 
-entry = _milestone("race_entry", seconds=180)
-GOALS = (2.5, 2.0, 1.78)  # seconds
+entry = _milestone("race_entry", seconds=180, tells_of_copies=False)
+GOALS = (2.5, 2.0, 1.76)  # seconds
 
 
 def _its_layout(answer: Answer) -> Any:
@@ -420,12 +436,22 @@ def _layout(trial: Trial) -> tuple[dict[str, int], int]:
     return shape, microbatches
 
 
-@entry.criterion("on a small mesh like its own, it trains as one process does", points=2)
+def _small_meshes(shape: dict[str, int]) -> list[dict[str, int]]:
+    """Of at most 8 ranks: every axis at up to 2, and each longer one at up to 4 beside another."""
+    meshes = [{axis: min(size, 2) for axis, size in shape.items()}]
+    for long in (axis for axis, size in shape.items() if size > 2):
+        beside = next((a for a in ("pp", "tp", "dp") if a != long and shape[a] > 1), None)
+        meshes.append({axis: {long: 4, beside: 2}.get(axis, 1) for axis in shape})
+    return meshes
+
+
+@entry.criterion("on small meshes like its own, it trains as one process does", points=2)
 def is_a_trainer(trial: Trial) -> None:
     shape, microbatches = _layout(trial)
-    smaller = {axis: min(size, 2) for axis, size in shape.items()}
-    job = small_job(trial, rows=16, layers=4, vocab=48).on(min(microbatches, 4), **smaller)
-    with_blame(partial(_steps_match, trial, driver=_run_its_steps), job)
+    for smaller in _small_meshes(shape):
+        job = small_job(trial, rows=16, layers=2 * smaller["pp"], vocab=48)
+        job = job.on(min(microbatches, 4), **smaller)
+        with_blame(partial(_steps_match, trial, driver=_run_its_steps), job)
     _keeps_small_updates(trial, _run_it_in_bf16)
     for case, run in trial.runs:
         expect(not run.warnings, f"{case}: {next(iter(run.warnings), '')}")
@@ -445,10 +471,14 @@ def fits(trial: Trial) -> None:
         f"whole batch would take {at_peak:.2f} s.",
     )
     needed = bytes_by_formula(race.MODEL, shape, tokens, 2)
-    expect(
-        found["sent"] >= 0.9 * (needed["dp"] + needed["tp"]),
-        f"Its ranks send {found['sent']:,} bytes, too few for the sums along dp and tp.",
-    )
+    # The tp ranks may share a message between stages, and the replicas the tied gradient's.
+    needed["pp"] = bytes_by_formula(race.MODEL, shape | {"dp": 1, "tp": 1}, tokens, 2)["pp"]
+    for axis, least in needed.items():
+        expect(
+            (sent := found["sent"].get(axis, 0)) >= 0.9 * least,
+            f"Along {axis} its ranks send {sent / 1e9:,.1f} GB, and the work needs "
+            f"{least / 1e9:,.1f}.",
+        )
     trial.step_seconds = float(found["seconds"])
 
 

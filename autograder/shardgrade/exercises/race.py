@@ -1,5 +1,6 @@
 """The capstone's race: its cluster and model, and an entry's step on the emulator."""
 
+from collections import Counter
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 
 import shardlab
 from shardgrade.exercises.common import Answer
+from shardgrade.exercises.meshes import axis_of
 from shardlab.emulator import emulate_here
 from shardlab.errors import InputError
 from shardlab.hardware import Cluster
@@ -34,10 +36,16 @@ def two_steps(kind: Any, shape: dict[str, int], microbatches: int) -> None:
 
 def run_entry(answer: Answer) -> dict[str, Any]:
     """In a process that has no group and no referee. Only figures come back."""
+    kind, shape, microbatches = answer()
     try:
-        run = emulate_here(two_steps, *answer(), cluster=CLUSTER)
+        run = emulate_here(two_steps, kind, shape, microbatches, cluster=CLUSTER)
     except (shardlab.RankError, InputError) as error:
         return {"error": str(error)}
     idle = [run.idle(rank) + run.idle(rank, for_host=True) for rank in run.trace.roles]
     computing = run.seconds - sum(idle) / len(idle)
-    return {"seconds": run.seconds, "computing": computing, "sent": sum(run.step.bytes_sent)}
+    step, sent = run.step, Counter[str]()
+    assert step.emulated is not None
+    for rank, alike in step.emulated.roles.items():
+        for call in step.calls[rank]:
+            sent[axis_of(call, shape)] += len(alike) * call.sent
+    return {"seconds": run.seconds, "computing": computing, "sent": sent}

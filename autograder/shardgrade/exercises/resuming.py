@@ -101,3 +101,16 @@ def resume_twice(answer: Answer, job: MeshJob, saved: list[tuple[str, Files]]) -
         found.append((starts, trainer.pieces))
         _remove(folder)
     return found
+
+
+def with_and_without(answer: Answer, job: MeshJob) -> list[Any]:
+    """The weights of a run that never stopped, and of one that resumed from its save."""
+    folder, trainers = _new_folder({}), [built(answer, job, **ADAM) for _ in range(2)]
+    for step in range(SAVED_AT):
+        trainers[0].step(*batch_of(job, step))
+    trainers[0].save(folder, SAVED_AT)
+    trainers[1].load(folder)
+    for trainer in trainers:
+        trainer.step(*batch_of(job, SAVED_AT))
+    _remove(folder)
+    return [trainer.pieces for trainer in trainers]

@@ -132,9 +132,11 @@ def _compare(case: HuntCase, results: Sequence[Any]) -> None:
 
 
 def _changes(planted: str, mended: str) -> str:
-    lines = unified_diff(planted.splitlines(), mended.splitlines(), n=1, lineterm="")
-    changed = [line for line in list(lines)[2:] if not line.startswith("@@")]
-    return "\n".join(["Lines to remove have a -, and lines to add a +:", *changed])
+    before, after = planted.splitlines(), mended.splitlines()
+    first = next(number for number, (a, b) in enumerate(zip(before, after), 1) if a != b)
+    lines = list(unified_diff(before, after, n=1, lineterm=""))[2:]
+    changed = [line for line in lines if not line.startswith(("@@", " def "))]
+    return "\n".join([f"At line {first}, remove what has a -, and add what has a +:", *changed])
 
 
 def compiled(source: str) -> Callable[..., Any]:

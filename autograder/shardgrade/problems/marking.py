@@ -1,5 +1,6 @@
 """The verdict on an answer to a drawn problem, with a word on the usual wrong ones."""
 
+import math
 import re
 from dataclasses import replace
 
@@ -10,51 +11,73 @@ from shardgrade.problems.quantities import NotAQuantity
 from shardgrade.report import NOT_ATTEMPTED, Report, Verdict
 from shardlab.ranks.starter import Nursery
 
-# By what an answer is off when only its unit is wrong.
-_SLIPS = {
-    "bytes": {
-        "A GB is 10^9 bytes, and a GiB 2^30. You took one for the other.": [
-            (1.024**power) ** sign for power in (1, 2, 3, 4) for sign in (1, -1)
-        ],
-        "Those are the right digits. Check the unit: with none, a number is in bytes.": [
-            1000.0**power for power in (-4, -3, -2, -1, 1, 2)
-        ],
-    },
-    "seconds": {
-        "Those are the right digits. Check the unit: with none, a number is in seconds.": [
-            *(1000.0**power for power in (-2, -1, 1, 2)),
-            1 / 60,
-        ]
-    },
-    "share": {"Those are the right digits. Write a share as 0.25 or as 25%.": [100, 0.01]},
-}
+_CLOSE = 5  # tolerances
+_UNIT_FACTORS = [1000.0**power for power in (-4, -3, -2, -1, 1, 2)]
+
+
+def _slip(problem: Calculation, got: float) -> str:
+    """What to say if only the unit is wrong."""
+
+    def is_off_by(*factors: float, tolerances: float = 1) -> bool:
+        return any(problem.matches(got, f * problem.answer, tolerances) for f in factors)
+
+    if problem.measure == "bytes":
+        # Only for the unit that suits the answer, and exactly: a rough answer can come near it.
+        binary = 1.024 ** int(math.log(problem.answer, 1000))
+        if is_off_by(binary, 1 / binary, tolerances=0.2):
+            return "A GB is 10^9 bytes, and a GiB 2^30. Did you take one for the other?"
+    if problem.measure in ("bytes", "seconds") and is_off_by(*_UNIT_FACTORS):
+        return f"It is off by a power of 1,000. With no unit, a number is in {problem.measure}."
+    if problem.measure == "share" and is_off_by(100, 0.01):
+        return "It is off by a factor of 100. Write a share as 0.25 or as 25%."
+    return ""
 
 
 def letter_of(stated: str, options: int) -> str:
-    match = re.fullmatch(r"\W*([A-Za-z])(?:[).:](.*))?\W*", stated.strip(), re.DOTALL)
-    has_another = match and re.search(r"\b[A-Za-z]\)", match[2] or "")
+    """It may be followed by the option's text, but not by another letter."""
+    match = re.fullmatch(r"(?is)\W*(?:option +)?([a-z])(?:\s*[-–().:](.*))?\W*", stated.strip())
+    has_another = match and re.search(r"\b[A-Za-z]\)|^\W*[A-Za-z]\W*$", match[2] or "")
     if not match or has_another or match[1].upper() not in LETTERS[:options]:
         raise NotAQuantity(f"give one letter, from A to {LETTERS[options - 1]}")
     return match[1].upper()
 
 
-def _wrong_number(problem: Calculation, stated: str) -> str:
-    got = quantities.read(stated, problem.measure)
+def _mark_number(name: str, problem: Calculation, stated: str) -> Report:
+    """A usual mistake goes in the verdict's title, by which a class's summary counts."""
+    got, title = quantities.read(stated, problem.measure), _topic(problem)
     if problem.matches(got, problem.answer):
-        return ""
-    known = list(problem.mistakes.items())
-    for advice, factors in _SLIPS.get(problem.measure, {}).items():
-        known += [(advice, factor * problem.answer) for factor in factors]
-    if problem.measure == "count" and not problem.matches(got, round(got)):
-        known.append(("The answer is a whole number.", got))
-    advice = next((advice for advice, value in known if problem.matches(got, value)), "")
-    return f"{quantities.shown(got, problem.measure)} is not right. {advice}".strip()
+        return Report(name, problem.points, (Verdict(title, problem.points, "ok"),))
+    mistake = next((text for text, n in problem.mistakes.items() if problem.matches(got, n)), "")
+    is_in_bits = re.search(r"[KMGT]b\b|bit", stated) and problem.matches(8 * got, problem.answer)
+    advice = slip = ""
+    if problem.measure == "bytes" and is_in_bits:
+        advice = slip = "That is in bits, as Gb is. Bytes are GB."
+    elif mistake:
+        title += f": {mistake}"
+    elif problem.measure == "count":
+        advice = "A count is a whole number." * (not problem.matches(got, round(got)))
+    elif slip := _slip(problem, got):
+        advice = slip
+    elif problem.matches(got, problem.answer, _CLOSE):
+        advice = "It is close. Did you keep three digits all the way?"
+    detail = f"{quantities.shown(got, problem.measure)} is not right. {advice}".strip()
+    doubt = f"{stated[:80]!r} may have only its unit wrong" if slip else ""
+    return Report(
+        name, problem.points, (Verdict(title, problem.points, "FAIL", detail),), (), doubt
+    )
 
 
-def _wrong_option(problem: Choice, stated: str) -> str:
+def _mark_option(name: str, problem: Choice, stated: str) -> Report:
     letter = letter_of(stated, len(problem.options))
-    advice = list(problem.options.values())[LETTERS.index(letter)]
-    return "" if letter == problem.answer else f"{letter} is not right. {advice}"
+    verdict = Verdict(_topic(problem), problem.points, "ok")
+    if letter != problem.answer:
+        advice = list(problem.options.values())[LETTERS.index(letter)]
+        verdict = replace(verdict, mark="FAIL", detail=f"{letter} is not right. {advice}")
+    return Report(name, problem.points, (verdict,))
+
+
+def _topic(problem: Problem) -> str:
+    return problem.family.replace("_", " ")
 
 
 def unattempted(name: str, points: float) -> Report:
@@ -62,22 +85,19 @@ def unattempted(name: str, points: float) -> Report:
 
 
 def mark_stated(name: str, problem: Calculation | Choice, answer: PackedAnswer) -> Report:
-    """An answer that cannot be read gets no points, and the report's `doubt` says so."""
+    """An answer that cannot be read is not judged, so that a person can look at it."""
     if answer.stated is None:
-        doubt = f'Its value is neither text nor a number: write {name} = "your answer".'
-        return Report(name, problem.points, notes=(doubt,), doubt=doubt)
+        why = f'Its value is neither text nor a number: write {name} = "your answer".'
+        return Report.unjudged(name, problem.points, why)
     if not answer.stated.strip():
         return unattempted(name, problem.points)
     try:
         if isinstance(problem, Calculation):
-            wrong = _wrong_number(problem, answer.stated)
-        else:
-            wrong = _wrong_option(problem, answer.stated)
+            return _mark_number(name, problem, answer.stated)
+        return _mark_option(name, problem, answer.stated)
     except NotAQuantity as error:
-        doubt = f"{answer.stated[:80]!r} cannot be read: {error}."
-        return Report(name, problem.points, notes=(doubt,), doubt=doubt)
-    verdict = Verdict("the answer", problem.points, "FAIL" if wrong else "ok", wrong)
-    return Report(name, problem.points, (verdict,))
+        why = f"{answer.stated[:80]!r} cannot be read: {error}."
+        return Report.unjudged(name, problem.points, why)
 
 
 def _symptom(report: Report) -> str:

@@ -9,16 +9,16 @@ from shardgrade.problems.hunts import IMPORTS
 from shardgrade.problems.problem import LETTERS, TOLERANCE, BugHunt, Calculation, Choice, Problem
 
 RULES = (
-    f"A calculation is right if it is within {TOLERANCE:.0%}, and a whole number must be exact. "
-    "Give a number or a plain expression, with any unit that suits: `2 * 7e9 * 2 bytes`, `1.5 "
-    "GiB`, `14 GB / 50 GB/s`, `25%`. A kB is 1,000 bytes, and a KiB 1,024."
+    f"A calculation is right if it is within {TOLERANCE:.0%}, so keep three digits. A count must "
+    "be exact. Give a number or a plain expression, with any unit that suits: `2 * 7e9 * 2 "
+    "bytes`, `1.5 GiB`, `14 GB / 50 GB/s`, `25%`. A kB is 1,000 bytes, and a KiB 1,024."
 )
 WANTED = {
     "bytes": "a size, with its unit",
     "seconds": "a time, with its unit",
     "share": "a share, as a fraction or in %",
     "number": "a number",
-    "count": "a whole number",
+    "count": "a count",
 }
 _KERNEL = {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"}
 

@@ -30,7 +30,7 @@ _COVER = """\
 yours. Do not answer here."""
 _STYLE = """@page{margin:18mm}body{font:11pt/1.4 Georgia,serif;max-width:50em;margin:auto}
 h1,h2{font-family:sans-serif}h2{font-size:12pt;margin:1.4em 0 .4em}section,tr{break-inside:avoid}
-article+article{break-before:page}img{max-width:100%}ul{list-style:none;padding-left:1em}
+.anchor-link{display:none}article+article{break-before:page}img{max-width:100%}ul{list-style:none;padding-left:1em}
 pre{font-size:8.5pt;white-space:pre-wrap;margin:0}.room{border:1px solid #555;height:26mm;
 padding:1mm 2mm;margin-top:2mm;font-size:9pt}table{border-collapse:collapse;width:100%}
 td,th{border-top:1px solid #999;padding:.3em .5em;text-align:left;vertical-align:top}"""

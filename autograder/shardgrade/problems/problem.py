@@ -73,7 +73,7 @@ def choice(rng: random.Random, question: str, *, options: Mapping[str, str], rig
     letter = LETTERS[order.index(right)]
     return Choice(
         question=question,
-        solution=f"{letter}: {right}\n{options[right]}",
+        solution=f"{letter}: {right}\nHow to tell: {options[right]}",
         options={option: options[option] for option in order},
         answer=letter,
     )

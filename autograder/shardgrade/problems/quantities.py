@@ -49,12 +49,14 @@ def _units() -> dict[str, Quantity]:
     """By name. A name in lower case also stands for its other spellings."""
     plain = {"%": 0.01, "percent": 0.01, "k": 1e3, "thousand": 1e3, "M": 1e6, "million": 1e6}
     plain |= {"G": 1e9, "bn": 1e9, "billion": 1e9, "T": 1e12, "trillion": 1e12}
-    counted = "gpu rank token parameter param microbatch microbatches step version time number"
+    counted = (
+        "gpu rank token parameter param microbatch microbatches step update choice time number"
+    )
     plain |= dict.fromkeys(counted.split(), 1)
     times = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "sec": 1, "min": 60, "h": 3600, "hr": 3600}
     times |= {"nanosecond": 1e-9, "microsecond": 1e-6, "millisecond": 1e-3, "second": 1}
-    times |= {"minute": 60, "hour": 3600, "day": 86_400}
-    sizes = {"B": 1, "byte": 1, "bit": 1 / 8}
+    times |= {"usec": 1e-6, "msec": 1e-3, "minute": 60, "hour": 3600, "day": 86_400}
+    sizes = {"B": 1, "byte": 1, "gig": 1e9, "bit": 1 / 8}
     prefixes = [("k", "kilo"), ("m", "mega"), ("g", "giga"), ("t", "tera"), ("p", "peta")]
     for power, (letter, prefix) in enumerate(prefixes, 1):
         decimal, binary = 1000.0**power, 1024.0**power
@@ -78,6 +80,9 @@ _FUNCTIONS: dict[str, Callable[..., float]] = {
 _SIGNS = {"×": "*", "·": "*", "÷": "/", "−": "-", "–": "-", "^": "**", "²": "**2", "³": "**3"}
 _SPELLINGS = str.maketrans(_SIGNS | {"µ": "u", "μ": "u", "√": "sqrt", "~": "", "≈": "="})
 _GROUPED = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:[, \u00a0\u202f]\d{3})+(?!\d)")
+_FILLER = re.compile(
+    r"(?i)^\s*(about|roughly)\b|\bmath\.|(\b(per|an?|each) +|/ *)(rank|gpu|node)\s*$"
+)
 _TOKEN = re.compile(r"(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|log2|[A-Za-z]+(?:/s\b)?|\*\*|\S")
 
 
@@ -106,6 +111,8 @@ class _Parser:
     def stumble(self) -> NotAQuantity:
         if not self.tokens:
             return NotAQuantity("it ends too early: is a number or a bracket missing?")
+        if self.tokens[0] == "(":
+            return NotAQuantity("write * before a bracket that multiplies, as in 2 * (8 - 1)")
         return NotAQuantity(
             f"{self.tokens[0]!r} does not fit there: use numbers, + - * / ^, brackets, and units "
             "such as GB, GiB, ms, GB/s and %"
@@ -175,7 +182,7 @@ def read(text: str, measure: Measure) -> float:
     if len(text) > MAX_CHARACTERS:
         raise NotAQuantity(f"it has over {MAX_CHARACTERS} characters: give only the result")
     result = text.translate(_SPELLINGS).rpartition("=")[2]  # working may come before it
-    result = _GROUPED.sub(lambda number: re.sub(r"\D", "", number[0]), result)
+    result = _GROUPED.sub(lambda number: re.sub(r"\D", "", number[0]), _FILLER.sub("", result))
     if re.search(r"\d,\d", result):
         raise NotAQuantity("write decimals with a point, as in 1.5, and a space after other commas")
     asked = _ASKED.get(measure, PLAIN)

@@ -4,6 +4,7 @@ A mended program is run, since nobody can tell a hang by looking.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from shardgrade.judge import PackedAnswer, judge
@@ -47,6 +48,9 @@ def checker(**forms: Form) -> Callable[[str, Any], Report | None]:
             print(_read_back(name, packed.stated, form))
             return None
         with warm_nursery() as nursery:
-            return judge(families.hunt_of(form[0]).check(name, form[1]), packed, nursery)
+            report = judge(families.hunt_of(form[0]).check(name, form[1]), packed, nursery)
+        # The referee's further lines point to the fault, and often give its cure.
+        verdicts = (replace(v, detail=v.detail.partition("\n")[0]) for v in report.verdicts)
+        return replace(report, verdicts=tuple(verdicts))
 
     return check

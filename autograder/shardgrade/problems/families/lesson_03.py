@@ -40,20 +40,20 @@ def recomputed_memory(rng: random.Random) -> Calculation:
     model, k, b = draw_model(rng), rng.choice([2, 4, 8]), rng.randint(1, 8)
     tensor, segments = 2 * b * model.seq * model.width, model.layers // k
     return calculation(
-        f"A model has **{model.layers}** blocks of width h = **{model.width:,}**, and a block "
-        "saves 16h numbers a token for backward, its own input among them. With activation "
-        f"checkpointing, the forward keeps only the input of each segment of **{k}** blocks. The "
-        f"backward then recomputes one segment at a time. A batch has **{b * model.seq:,}** "
-        "tokens, in bf16. How much memory do the activations take at their peak? Count each "
-        "tensor once.",
+        f"A model has **{model.layers}** blocks of width h = **{model.width:,}**. With activation "
+        f"checkpointing, the forward keeps only the input of each segment of **{k}** blocks: h "
+        "numbers a token. The backward recomputes one segment at a time. Beside those inputs, "
+        "each of that segment's blocks then saves 16h numbers a token. A batch has "
+        f"**{b * model.seq:,}** tokens, in bf16. How much memory do the activations take at their "
+        "peak?",
         measure="bytes",
-        why="The peak comes when the last segment has been recomputed. Its blocks then hold all "
-        f"that they save, and each of the {segments - 1} segments before it holds its input.",
-        working=f"({segments - 1} + 16 * {k}) * {model.width} * {b * model.seq} * 2 bytes",
+        why=f"The peak comes when the last segment has been recomputed, since all {segments} "
+        "inputs are still there.",
+        working=f"({segments} + 16 * {k}) * {model.width} * {b * model.seq} * 2 bytes",
         mistakes={
             "That is what the forward keeps. A recomputed segment adds to it.": segments * tensor,
-            "The earlier segments' inputs are still there.": 16 * k * tensor,
-            "A whole segment is recomputed at once, not one block.": (segments - 1 + 16) * tensor,
+            "The segments' inputs are still there.": 16 * k * tensor,
+            "A whole segment is recomputed at once, not one block.": (segments + 16) * tensor,
             "That is the peak without checkpointing.": 16 * model.layers * tensor,
         },
     )

@@ -101,9 +101,9 @@ def _case(randn: Randn, padding: int) -> HuntCase:
 HUNT = Hunt(
     program=tied_stages,
     contract="A language model is cut in two. Rank 0 has the embedding. Rank 1 has a layer of "
-    "attention, and a head that is tied to the embedding. A target of {} is padding. Both should "
-    "return the gradient that one process would find for `table`, of the mean loss of predicting "
-    "each real target from the tokens up to its place.",
+    "causal attention, and a head that is tied to the embedding. A target of {} is padding. Both "
+    "should return the gradient that one process would find for `table`, of the mean loss of "
+    "predicting each real target from the tokens up to its place.",
     settings=(-1, -2, -9, -100),
     case=_case,
     pitfalls=[

@@ -115,7 +115,7 @@ HUNT = Hunt(
     case=_case,
     pitfalls=[
         Pitfall(
-            "each microbatch has its own mean, and nothing divides by their number",
+            "each microbatch's loss is divided by its own rows, and not by the whole batch's",
             "/ len(batch)",
             "/ len(y)",
         ),

@@ -117,8 +117,8 @@ def _case(randn: Randn, factor: int) -> HuntCase:
 HUNT = Hunt(
     program=two_stage_1f1b,
     contract="Two ranks run 1F1B on equal microbatches. Rank 0 computes tanh(x @ weight), and "
-    "rank 1 x @ weight. The loss is {} times the mean square of the whole batch's output. Each "
-    "rank should return its weight's gradient.",
+    "rank 1 computes x @ weight. The loss is {} times the mean square of the whole batch's "
+    "output. Each rank should return its weight's gradient.",
     settings=range(2, 6),
     case=_case,
     pitfalls=[

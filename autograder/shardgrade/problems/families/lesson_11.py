@@ -42,7 +42,7 @@ def longest_sequence(rng: random.Random) -> Calculation:
         f"A model of **{model.layers}** blocks of width h = **{model.width:,}** runs on **{p}** "
         "ranks with tensor and sequence parallelism. Uncut, a block saves 34h bytes a token, of "
         "which tensor parallelism alone would cut 24h. The attention kernel stores no scores. A "
-        f"GPU has **{room} GB** left for activations. About how many tokens can a microbatch have?",
+        f"GPU has **{room} GB** left for activations. How many tokens can a microbatch have?",
         measure="number",
         why="With sequence parallelism, all of the 34h bytes are cut over the ranks.",
         working=f"{room} GB / ({model.layers} * 34 * {model.width} bytes / {p})",

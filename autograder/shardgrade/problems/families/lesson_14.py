@@ -156,9 +156,9 @@ def _case(randn: Randn, limit: float) -> HuntCase:
 HUNT = Hunt(
     program=sharded_clipped_step,
     contract="This is ZeRO-2 for one flat `weight`, where `grads` has this rank's gradient for "
-    "each microbatch. Every rank should return the weight minus the mean of all the gradients, "
-    "with that mean clipped to a norm of {}. Apart from the norm, it should send no more than m "
-    "+ 1 passes.",
+    "each of m microbatches. Every rank should return the weight minus the mean of all the "
+    "gradients, with that mean clipped to a norm of {}. Apart from the norm, it should send no "
+    "more than m + 1 passes.",
     settings=(0.1, 0.2, 0.3, 0.4),
     case=_case,
     pitfalls=[

@@ -51,6 +51,7 @@ def layout_that_fits(rng: random.Random) -> Choice | None:
     room = gpu.memory - rng.randint(5, 15)
     fitting: dict[str, str] = {}
     failing: dict[str, str] = {}
+    only_too_large = set()
     for tp in 1, 2, 4, 8, 16:
         for pp in 1, 2, 4, 8:
             dp = gpus // (tp * pp)
@@ -67,12 +68,16 @@ def layout_that_fits(rng: random.Random) -> Choice | None:
             )
             if tp > 8:
                 tell += " Its tensor-parallel ranks are on two nodes."
-            fits = tp <= 8 and state + saved < room and bubble < percent
-            (fitting if fits else failing)[f"tp {tp}, pp {pp}, dp {dp}"] = tell
+            layout, is_quick = f"tp {tp}, pp {pp}, dp {dp}", tp <= 8 and bubble < percent
+            (fitting if is_quick and state + saved < room else failing)[layout] = tell
+            if is_quick and layout in failing:
+                only_too_large.add(layout)
     if not fitting or len(failing) < 4:
         return None
     right = rng.choice(list(fitting))
     options = {right: fitting[right], **dict(rng.sample(list(failing.items()), 4))}
+    if not only_too_large & options.keys():  # it could be answered without a thought of memory
+        return None
     question = (
         f"A model has **{size} billion** parameters, in **{model.layers}** blocks of width h = "
         f"**{model.width:,}**. It is to train on **{gpus}** {name}s, 8 to a node, with "

@@ -34,7 +34,7 @@ def copied_key_heads(rng: random.Random) -> Calculation:
 
 @family
 def bytes_between_nodes(rng: random.Random) -> Calculation:
-    size, nodes, m = draw_billions(rng, 1, 30), rng.randint(2, 16), rng.randint(2, 8)
+    size, nodes, m = draw_billions(rng, 1, 30), rng.randint(3, 16), rng.randint(2, 8)
     whole, away = 2 * size * BILLION, (nodes - 1) / nodes
     return calculation(
         f"A model of **{size} billion** parameters trains under HSDP on **{nodes}** nodes of 8 "
