@@ -23,7 +23,8 @@ ANSWERS = [
     wrong(
         "TensorStage",
         "corners as if the vocabulary divided",
-        says="embed.tokens.weight",
+        says="rank 1's summed loss is",
+        without="times what it should be",
         edit=("sum(part.size(dim) for part in parts[:rank])", "rank * parts[rank].size(dim)"),
     ),
     right(

@@ -159,8 +159,13 @@ def test_a_learner_practises_twice_and_brings_an_answer_to_the_capstone(tmp_path
         page.locator(".lm-DockPanel-tabBar").get_by_text("START.md").click()
         page.screenshot(path=tmp_path / "start.png")
         lab.follow("21 · Capstone", to="21_capstone.ipynb")
-        lab.wait_until_idle()
-        lab.run("%load_ext shardlab")
+
+        def has_begun():  # Lab drops a run that comes while the kernel is starting
+            lab.run("%load_ext shardlab")
+            page.wait_for_timeout(1000)
+            return "[ ]" not in lab.cell("%load_ext").locator(".jp-InputPrompt").inner_text()
+
+        wait_for(has_begun, 60)
         lab.run('bring("parallel')
         expect(lab.cell('# bring("parallel')).to_contain_text("def mesh_groups")
         lab.shows("No saved answer to parallel_attention, vocab_cross_entropy")

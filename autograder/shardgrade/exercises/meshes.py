@@ -104,7 +104,9 @@ def scale_hint(expected: Tensor, otherwise: str = "") -> Callable[[Any], str]:
     def hint(got: Any) -> str:
         got = torch.as_tensor(got).float()
         factor = (got * expected).sum() / expected.square().sum()
-        if torch.allclose(got, factor * expected, rtol=1e-2, atol=1e-5):
+        whole = max(factor, 1 / factor).round()  # as a count of ranks or microbatches would give
+        is_whole = whole > 1 and abs(max(factor, 1 / factor) / whole - 1) < 0.005
+        if is_whole and torch.allclose(got, factor * expected, rtol=1e-2, atol=1e-5):
             return f"All of it is {factor:.3g} times what it should be. Look at sums and divisions."
         return otherwise
 
