@@ -16,6 +16,7 @@ from shardlab.schedule import Costs, Schedule, simulate
 from shardlab.show.style import ACTION_COLORS, FAINT, INK, SKY, tint
 
 _LEFT, _WIDTH, _ROW, _AXIS = 62, 880, 34, 40  # in pixels
+_NARROW = 20  # a box below this width has a smaller label
 _MOST_TICKS = 20
 
 
@@ -46,8 +47,9 @@ def of_schedule(schedule: Schedule, costs: Costs, with_stages: bool = False) -> 
     return by_rank(rows)
 
 
-def _text(x: float, y: float, text: str, anchor: str = "middle") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
+def _text(x: float, y: float, text: str, anchor: str = "middle", size: int = 11) -> str:
+    place = f'x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}"'
+    return f'<text {place} font-size="{size}">{escape(text)}</text>'
 
 
 def _svg(lanes: Lanes, axis: str) -> str:
@@ -71,9 +73,10 @@ def _svg(lanes: Lanes, axis: str) -> str:
             )
             lines = bar.label.split("\n")
             for number, line in enumerate(lines):
-                parts.append(_text(x + width / 2, top + 25 - 6 * len(lines) + 12 * number, line))
+                y = top + 25 - 6 * len(lines) + 12 * number
+                parts.append(_text(x + width / 2, y, line, size=9 if width < _NARROW else 11))
     size = f'width="{_WIDTH}" height="{bottom + _AXIS}" viewBox="0 0 {_WIDTH} {bottom + _AXIS}"'
-    font = f'font-family="Arial,Helvetica,sans-serif" font-size="11" fill="{INK}"'
+    font = f'font-family="Arial,Helvetica,sans-serif" fill="{INK}"'
     return f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>{"".join(parts)}</svg>'
 
 
