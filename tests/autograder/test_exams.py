@@ -65,6 +65,7 @@ def test_each_student_has_a_different_paper_of_the_same_families_and_points(cour
         assert '<img src="data:image/svg+xml' in page and "<script" not in page
 
 
+@pytest.mark.slow
 def test_papers_follow_from_the_secret_and_the_exams_name(course, tmp_path):
     (tmp_path / "other").mkdir()
     other = staged(tmp_path / "other", release=False)
@@ -122,6 +123,7 @@ def test_of_the_exams_own_folder_only_typed_in_papers_are_imported(course, capsy
     assert "the 3 papers there that have no answer" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_fewer_problems_are_spread_over_the_lessons(course):
     assert shardgrade(course, "exam", "quiz-1", "--lessons", 1, 6, 14, "--problems", 3) == 0
     assert shardgrade(course, "exam", "quiz-1") == 0
@@ -182,6 +184,7 @@ def test_a_student_fetches_by_their_ticket_and_gets_nothing_without_one(course, 
     assert json.loads((home / "midterm/midterm.ipynb").read_bytes()) == handed_out(course, "bo")
 
 
+@pytest.mark.slow
 def test_another_exams_download_is_refused(course, tmp_path, capsys):
     assert shardgrade(course, "exam", "final", "--lessons", "6", "16") == 0
     files = {f"{login}/final.ipynb": handed_out(course, login, "final") for login in STUDENTS}

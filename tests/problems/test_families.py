@@ -14,7 +14,7 @@ from shardgrade.problems.problem import (
     LETTERS,
     BugHunt,
     Calculation,
-    Choice,
+    MultipleChoice,
     as_data,
     from_data,
 )
@@ -67,7 +67,7 @@ def test_a_calculation_is_solved_from_its_text_and_its_mistakes_are_named(family
     assert len({problem.question for problem in problems}) > 130
 
 
-@of_kind(Choice)
+@of_kind(MultipleChoice)
 def test_exactly_one_option_holds_and_each_other_is_told_why_not(family):
     problems = [family.draw(seed) for seed in SEEDS]
     for problem in problems:
@@ -81,7 +81,7 @@ def test_exactly_one_option_holds_and_each_other_is_told_why_not(family):
     assert min(sum(problem.answer == letter for problem in problems) for letter in "ABCDE") > 20
 
 
-@of_kind(Choice)
+@of_kind(MultipleChoice)
 def test_a_timeline_has_no_text_but_its_labels_and_each_fits_its_box(family):
     for problem in map(family.draw, SEEDS):
         for data in re.findall(r"base64,(.*?)\)", problem.question):

@@ -29,6 +29,7 @@ def marked(problem, source):
         )
 
 
+@pytest.mark.slow
 @each_hunt
 def test_the_program_passes_and_each_fault_fails_in_a_way_of_its_own(hunt):
     setting = hunt.settings[0]

@@ -11,7 +11,7 @@ from shardgrade.grading import Examiner, Graded
 from shardgrade.judge import PackedAnswer
 from shardgrade.problems import hunts, marking
 from shardgrade.problems.papers import Paper
-from shardgrade.problems.problem import BugHunt, Calculation, Choice
+from shardgrade.problems.problem import BugHunt, Calculation, MultipleChoice
 from shardgrade.report import Report
 from shardgrade.submission import Submission
 
@@ -60,7 +60,7 @@ def grade(
         answer = answers.by_name[name]
         if isinstance(problem, BugHunt):
             return marking.mark_program(name, problem, answer, examiner.nursery(), course.secret)
-        assert isinstance(problem, (Calculation, Choice))
+        assert isinstance(problem, (Calculation, MultipleChoice))
         if answer.stated is None and (text := _without_quotes(name, handed_in)):
             repairs.append(f"{name}: read as text, though its cell does not run")
             answer = PackedAnswer(stated=text)

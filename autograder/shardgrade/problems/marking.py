@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from shardgrade.judge import PackedAnswer, judge
 from shardgrade.problems import families, hunts, quantities
-from shardgrade.problems.problem import LETTERS, BugHunt, Calculation, Choice, Problem
+from shardgrade.problems.problem import LETTERS, BugHunt, Calculation, MultipleChoice, Problem
 from shardgrade.problems.quantities import NotAQuantity
 from shardgrade.report import NOT_ATTEMPTED, Report, Verdict
 from shardlab.ranks.starter import Nursery
@@ -67,7 +67,7 @@ def _mark_number(name: str, problem: Calculation, stated: str) -> Report:
     )
 
 
-def _mark_option(name: str, problem: Choice, stated: str) -> Report:
+def _mark_option(name: str, problem: MultipleChoice, stated: str) -> Report:
     letter = letter_of(stated, len(problem.options))
     verdict = Verdict(_topic(problem), problem.points, "ok")
     if letter != problem.answer:
@@ -84,7 +84,7 @@ def unattempted(name: str, points: float) -> Report:
     return Report(name, points, notes=(NOT_ATTEMPTED,), not_attempted=True)
 
 
-def mark_stated(name: str, problem: Calculation | Choice, answer: PackedAnswer) -> Report:
+def mark_stated(name: str, problem: Calculation | MultipleChoice, answer: PackedAnswer) -> Report:
     """An answer that cannot be read is not judged, so that a person can look at it."""
     if answer.stated is None:
         why = f'Its value is neither text nor a number: write {name} = "your answer".'

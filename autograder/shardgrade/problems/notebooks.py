@@ -6,7 +6,14 @@ import nbformat
 from nbformat.v4 import new_code_cell, new_markdown_cell
 
 from shardgrade.problems.hunts import IMPORTS
-from shardgrade.problems.problem import LETTERS, TOLERANCE, BugHunt, Calculation, Choice, Problem
+from shardgrade.problems.problem import (
+    LETTERS,
+    TOLERANCE,
+    BugHunt,
+    Calculation,
+    MultipleChoice,
+    Problem,
+)
 
 RULES = (
     f"A calculation is right if it is within {TOLERANCE:.0%}, so keep three digits. A count must "
@@ -30,7 +37,7 @@ def wanted(problem: Problem) -> str:
 def question(number: int, problem: Problem) -> str:
     """In Markdown."""
     paragraphs = [f"## Problem {number} ({problem.points:g} points)", problem.question]
-    if isinstance(problem, Choice):
+    if isinstance(problem, MultipleChoice):
         options = zip(LETTERS, problem.options)
         paragraphs.append("\n".join(f"- ({letter}) {option}" for letter, option in options))
     return "\n\n".join(paragraphs)

@@ -10,7 +10,7 @@ from nbformat.v4 import new_markdown_cell
 from nbgrader.preprocessors import ComputeChecksums
 
 from shardgrade.problems import notebooks, quantities, sitting
-from shardgrade.problems.problem import BugHunt, Calculation, Choice, Problem
+from shardgrade.problems.problem import BugHunt, Calculation, MultipleChoice, Problem
 
 _INTRODUCTION = """\
 # {exam}
@@ -93,7 +93,7 @@ class Paper:
         rows = ["<tr><th>Problem</th><th>Answer</th><th>Worked solution</th></tr>"]
         for number, problem in enumerate(self.problems.values(), 1):
             answer, notes = "the mend", [problem.solution]
-            if isinstance(problem, Choice):
+            if isinstance(problem, MultipleChoice):
                 answer = problem.answer
             elif isinstance(problem, Calculation):
                 answer = quantities.shown(problem.answer, problem.measure)

@@ -17,7 +17,14 @@ from nbformat.v4 import new_code_cell, new_markdown_cell
 
 from shardgrade.judge import PackedAnswer, judge
 from shardgrade.problems import families, marking, notebooks
-from shardgrade.problems.problem import BugHunt, Calculation, Choice, Problem, as_data, from_data
+from shardgrade.problems.problem import (
+    BugHunt,
+    Calculation,
+    MultipleChoice,
+    Problem,
+    as_data,
+    from_data,
+)
 from shardgrade.report import Report
 from shardlab import lessons
 from shardlab.errors import InputError
@@ -101,7 +108,7 @@ class Practice:
                     return judge(check, packed, nursery)
                 report = marking.mark_program(name, problem, packed, nursery)
         else:
-            assert isinstance(problem, (Calculation, Choice))
+            assert isinstance(problem, (Calculation, MultipleChoice))
             report = marking.mark_stated(name, problem, packed)
         if report.verdicts:
             self._tried.add(name)

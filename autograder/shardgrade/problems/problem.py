@@ -45,7 +45,7 @@ class Calculation(Problem):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choice(Problem):
+class MultipleChoice(Problem):
     options: dict[str, str]  # each with what to say to one who takes it wrongly
     answer: str  # a letter
 
@@ -67,11 +67,13 @@ def calculation(
     )
 
 
-def choice(rng: random.Random, question: str, *, options: Mapping[str, str], right: str) -> Choice:
+def choice(
+    rng: random.Random, question: str, *, options: Mapping[str, str], right: str
+) -> MultipleChoice:
     """`options` says of each how it can be told, which serves as solution and as feedback."""
     order = rng.sample(list(options), len(options))
     letter = LETTERS[order.index(right)]
-    return Choice(
+    return MultipleChoice(
         question=question,
         solution=f"{letter}: {right}\nHow to tell: {options[right]}",
         options={option: options[option] for option in order},
@@ -97,7 +99,7 @@ def family(make: Callable[[random.Random], Problem | None]) -> Family:
     return Family(make.__name__, make)
 
 
-_KINDS = {kind.__name__: kind for kind in (Calculation, Choice, BugHunt)}
+_KINDS = {kind.__name__: kind for kind in (Calculation, MultipleChoice, BugHunt)}
 
 
 def as_data(problem: Problem) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from shardgrade.judge import PackedAnswer, judge
 from shardgrade.problems import families, marking, quantities
-from shardgrade.problems.problem import BugHunt, Calculation, Choice, Problem
+from shardgrade.problems.problem import BugHunt, Calculation, MultipleChoice, Problem
 from shardgrade.report import Report
 from shardlab.errors import InputError
 from shardlab.ranks.starter import warm_nursery
@@ -20,7 +20,7 @@ Form = Any  # a calculation's measure, a choice's number of options, or a hunt's
 def form_of(problem: Problem) -> Form:
     if isinstance(problem, BugHunt):
         return problem.family, problem.setting
-    assert isinstance(problem, (Calculation, Choice))
+    assert isinstance(problem, (Calculation, MultipleChoice))
     return problem.measure if isinstance(problem, Calculation) else len(problem.options)
 
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from typing import NamedTuple
 
-from shardgrade.problems.problem import Choice, choice
+from shardgrade.problems.problem import MultipleChoice, choice
 from shardlab.schedule import Costs, Schedule, simulate
 from shardlab.show.style import ACTION_COLORS, FAINT, INK, SKY, tint
 
@@ -96,7 +96,7 @@ def reading(
     question: str,
     options: Mapping[str, tuple[Lanes, str]],
     axis: str = "time, in ms",
-) -> Choice | None:
+) -> MultipleChoice | None:
     """Each option has its timeline, and how to tell it. No two timelines may be the same."""
     if len({repr(lanes) for lanes, _ in options.values()}) < len(options):
         return None

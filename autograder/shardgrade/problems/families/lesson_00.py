@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardgrade.problems.families.sizes import draw_gpu
 from shardgrade.problems.hunts import SETTING, Hunt, HuntCase, Pitfall, Randn
-from shardgrade.problems.problem import Calculation, Choice, calculation, choice, family
+from shardgrade.problems.problem import Calculation, MultipleChoice, calculation, choice, family
 from shardgrade.problems.timelines import Bar, by_rank, figure
 from shardlab.show.style import BLUE, RED
 
@@ -39,7 +39,7 @@ def fewest_gpus(rng: random.Random) -> Calculation:
 
 
 @family
-def who_deadlocks(rng: random.Random) -> Choice | None:
+def who_deadlocks(rng: random.Random) -> MultipleChoice | None:
     ranks = rng.randint(6, 8)
     order = rng.sample(range(ranks), ranks)
     cycle = order[: rng.randint(3, ranks - 2)]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardgrade.problems.families.sizes import GB, MB
 from shardgrade.problems.hunts import SETTING, Hunt, HuntCase, Pitfall, Randn
-from shardgrade.problems.problem import Calculation, Choice, calculation, family
+from shardgrade.problems.problem import Calculation, MultipleChoice, calculation, family
 from shardgrade.problems.timelines import Bar, Lanes, by_rank, reading
 from shardlab.show.style import GREEN
 
@@ -40,7 +40,7 @@ def ring_time(rng: random.Random) -> Calculation:
 
 
 @family
-def which_collective(rng: random.Random) -> Choice | None:
+def which_collective(rng: random.Random) -> MultipleChoice | None:
     p, piece = rng.randint(4, 7), rng.randint(2, 30)
     size, root = p * piece, rng.randrange(p)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardgrade.problems.families.sizes import draw_billions
 from shardgrade.problems.hunts import SETTING, Hunt, HuntCase, Pitfall, Randn
-from shardgrade.problems.problem import Calculation, Choice, calculation, family
+from shardgrade.problems.problem import Calculation, MultipleChoice, calculation, family
 from shardgrade.problems.timelines import Bar, Lanes, reading
 from shardlab.show.style import BLUE, GREEN, ORANGE, PINK
 
@@ -44,7 +44,7 @@ def data_parallel_step(rng: random.Random) -> Calculation:
 
 
 @family
-def when_gradients_travel(rng: random.Random) -> Choice | None:
+def when_gradients_travel(rng: random.Random) -> MultipleChoice | None:
     m, buckets = rng.randint(2, 3), rng.randint(2, 4)
     forward, backward = rng.randint(3, 5), rng.randint(3, 4)
     summing = rng.randint(3, backward + 1)

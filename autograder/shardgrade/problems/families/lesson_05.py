@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardgrade.problems.hunts import SETTING, Hunt, HuntCase, Pitfall, Randn
-from shardgrade.problems.problem import Calculation, Choice, calculation, family
+from shardgrade.problems.problem import Calculation, MultipleChoice, calculation, family
 from shardgrade.problems.timelines import of_schedule, reading
 from shardlab.schedule import Costs, Schedule, generate
 
@@ -33,7 +33,7 @@ def microbatches_needed(rng: random.Random) -> Calculation:
 
 
 @family
-def what_slows_gpipe(rng: random.Random) -> Choice | None:
+def what_slows_gpipe(rng: random.Random) -> MultipleChoice | None:
     p, m, forward = rng.randint(3, 5), rng.randint(3, 5), rng.randint(2, 6)
     gpipe, slow = generate("gpipe", p, m), rng.randrange(p)
     forwards = [forward * (2 if stage == slow else 1) for stage in range(p)]

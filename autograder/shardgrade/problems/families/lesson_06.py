@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardgrade.problems.families.sizes import draw_model
 from shardgrade.problems.hunts import SETTING, Hunt, HuntCase, Pitfall, Randn
-from shardgrade.problems.problem import Calculation, Choice, calculation, family
+from shardgrade.problems.problem import Calculation, MultipleChoice, calculation, family
 from shardgrade.problems.timelines import Lanes, of_schedule, reading
 from shardlab.schedule import Costs, Schedule
 
@@ -39,7 +39,7 @@ def held_activations(rng: random.Random) -> Calculation:
 
 
 @family
-def which_warm_up(rng: random.Random) -> Choice | None:
+def which_warm_up(rng: random.Random) -> MultipleChoice | None:
     p = rng.randint(3, 4)
     m, forward = p + rng.randint(2, 4), rng.randint(2, 6)
     costs = Costs(F=forward, B=rng.randint(forward + 1, 2 * forward))

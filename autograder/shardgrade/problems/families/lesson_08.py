@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardgrade.problems.hunts import SETTING, Hunt, HuntCase, Pitfall, Randn
-from shardgrade.problems.problem import Calculation, Choice, calculation, family
+from shardgrade.problems.problem import Calculation, MultipleChoice, calculation, family
 from shardgrade.problems.timelines import of_schedule, reading
 from shardlab.schedule import Costs, Schedule, generate
 
@@ -36,7 +36,7 @@ def interleaved_step(rng: random.Random) -> Calculation:
 
 
 @family
-def which_placement(rng: random.Random) -> Choice | None:
+def which_placement(rng: random.Random) -> MultipleChoice | None:
     p, m = rng.choice([(2, 4), (2, 6), (3, 6)])
     forward = rng.randint(2, 8)
     chunk = Costs(F=forward, B=rng.randint(forward + 1, 2 * forward))

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardgrade.problems.hunts import SETTING, Hunt, HuntCase, Pitfall, Randn
-from shardgrade.problems.problem import Calculation, Choice, calculation, family
+from shardgrade.problems.problem import Calculation, MultipleChoice, calculation, family
 from shardgrade.problems.timelines import of_schedule, reading
 from shardlab.schedule import Costs, generate
 
@@ -37,7 +37,7 @@ def zero_bubble_step(rng: random.Random) -> Calculation:
 
 
 @family
-def which_split_schedule(rng: random.Random) -> Choice | None:
+def which_split_schedule(rng: random.Random) -> MultipleChoice | None:
     p, m = rng.choice([(2, 4), (2, 6), (4, 8), (4, 8)])
     unit = rng.randint(1, 9)
     costs = Costs(F=unit, I=unit, W=unit)

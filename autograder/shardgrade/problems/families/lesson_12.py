@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardgrade.problems.families.sizes import draw_model
 from shardgrade.problems.hunts import SETTING, Hunt, HuntCase, Pitfall, Randn
-from shardgrade.problems.problem import Calculation, Choice, calculation, family
+from shardgrade.problems.problem import Calculation, MultipleChoice, calculation, family
 from shardgrade.problems.timelines import Bar, Lanes, by_rank, reading
 from shardlab.show.style import BLUE
 
@@ -41,7 +41,7 @@ def ring_attention_bytes(rng: random.Random) -> Calculation:
 
 
 @family
-def which_shards(rng: random.Random) -> Choice | None:
+def which_shards(rng: random.Random) -> MultipleChoice | None:
     p, full = rng.randint(3, 6), 2 * rng.randint(2, 20)
     slow = rng.randrange(p)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardgrade.problems.families.sizes import BILLION, draw_billions
 from shardgrade.problems.hunts import SETTING, Hunt, HuntCase, Pitfall, Randn
-from shardgrade.problems.problem import Calculation, Choice, calculation, family
+from shardgrade.problems.problem import Calculation, MultipleChoice, calculation, family
 from shardgrade.problems.timelines import Bar, Lanes, reading
 from shardlab.show.style import BLUE, GREEN, ORANGE, PINK
 
@@ -73,7 +73,7 @@ def zero_bytes(rng: random.Random) -> Calculation:
 
 
 @family
-def which_zero_stage(rng: random.Random) -> Choice | None:
+def which_zero_stage(rng: random.Random) -> MultipleChoice | None:
     m, forward, passing = rng.randint(2, 3), rng.randint(5, 9), rng.randint(6, 9)
     looks = {
         "F": (forward, BLUE),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardgrade.problems.families.sizes import BILLION, GB, draw_gpu, draw_model
 from shardgrade.problems.hunts import SETTING, Hunt, HuntCase, Pitfall, Randn
-from shardgrade.problems.problem import Calculation, Choice, calculation, choice, family
+from shardgrade.problems.problem import Calculation, MultipleChoice, calculation, choice, family
 
 
 @family
@@ -44,7 +44,7 @@ def utilisation(rng: random.Random) -> Calculation:
 
 
 @family
-def layout_that_fits(rng: random.Random) -> Choice | None:
+def layout_that_fits(rng: random.Random) -> MultipleChoice | None:
     model, (name, gpu), gpus = draw_model(rng), draw_gpu(rng), 2 ** rng.randint(6, 9)
     batch, percent = 2 ** rng.randint(7, 10), rng.choice([5, 10, 15, 20])
     size = round(12 * model.layers * model.width**2 / BILLION, 1)
