@@ -124,3 +124,17 @@ def test_adams_update_has_the_same_memory_whether_it_is_measured_or_remembered(o
     spans = launch(steps, ranks=1, backend="gloo").trace.spans[0]
     scratch = [span.peak_memory - span.memory_after for span in spans]
     assert scratch[0] == scratch[1] == scratch[2] >= 12_000 > scratch[3] > 0
+
+
+def test_a_functional_collectives_result_is_freed_at_once_however_busy_gloos_threads_are():
+    def gather_and_drop():
+        from torch.distributed import _functional_collectives as functional
+
+        x, left = torch.ones(64), []
+        before = live_bytes()
+        for _ in range(300):
+            functional.all_gather_tensor(x, 0, dist.group.WORLD).wait()
+            left.append(live_bytes() - before)
+        return max(left)
+
+    assert launch(gather_and_drop, ranks=3, backend="gloo").results == [0, 0, 0]

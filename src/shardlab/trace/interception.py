@@ -54,7 +54,9 @@ class _Interceptor:
         if on_nccl:
             recorder.enter_nccl(call)
         is_measured = recorder.duties.memory and operation.device.type == "cpu"
-        if is_measured and recorder.thread.from_python and not is_message:
+        # DDP, which calls from C++ and collects nothing, reads its results from the handle.
+        has_own_tensors = recorder.thread.from_python or recorder.thread.collecting is not None
+        if is_measured and has_own_tensors and not is_message:
             args = *operations.borrow(args[:2]), *args[2:]  # the first two hold its tensors
         try:
             result = run(*args, **kwargs)
