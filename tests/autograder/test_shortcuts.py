@@ -137,6 +137,10 @@ def test_a_rank_is_sent_nothing_of_another_ranks_input():
     )
 
 
+# The points of a first criterion that a rank meets by itself.
+WITHOUT_MESSAGES = {"KeyHeads": 2, "BiasedRouter": 2, "TensorStage": 2}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("lesson", "name"), EXERCISES)
 def test_a_solution_that_communicates_earns_nothing_if_its_trace_shows_none(
@@ -151,7 +155,10 @@ def test_a_solution_that_communicates_earns_nothing_if_its_trace_shows_none(
 
     monkeypatch.setattr(trial, "run_confined", untraced)
     report = check(name, as_in_a_kernel(solved(lesson), name))
-    assert (report.score == 0 and "too few to carry" in str(report)) if any(sent) else report.passed
+    if any(sent) and name != "Checkpoints":  # whose ranks only meet; the bytes are its training's
+        assert report.score == WITHOUT_MESSAGES.get(name, 0) and "too few to carry" in str(report)
+    else:
+        assert report.passed
 
 
 flaky = Exercise("flaky", "a test")

@@ -56,7 +56,7 @@ class _KeyCase(NamedTuple):
     span: str
 
 
-def _key_cases(trial: Trial) -> Iterator[_KeyCase]:
+def _key_cases(trial: Trial, travels: int = 0) -> Iterator[_KeyCase]:
     for ranks, counts in (2, (6, 2, 1)), (6, (2, 3)):
         trial.rewind()
         head_dim, width, cases = trial.vary(4, 2, 6), 5, []
@@ -65,7 +65,7 @@ def _key_cases(trial: Trial) -> Iterator[_KeyCase]:
             rows = len(whole) // min(ranks, heads)
             cases.append((whole, draw(trial, 2, 3, width), draw(trial, ranks, 2, 3, rows)))
         own = Own([[(w, head_dim, x, dy[rank]) for w, x, dy in cases] for rank in range(ranks)])
-        run = trial.launch(_train_keys, own, ranks=ranks, case=f"{ranks} ranks")
+        run = trial.launch(_train_keys, own, ranks=ranks, case=f"{ranks} ranks", travels=travels)
         for number, (heads, (whole, x, upstreams)) in enumerate(zip(counts, cases)):
             pieces, copies = whole.chunk(min(ranks, heads)), max(1, ranks // heads)
             terms = upstreams.flatten(1, 2).mT @ x.flatten(0, 1)
@@ -91,7 +91,7 @@ def has_its_rows(trial: Trial) -> None:
 
 @key_heads.criterion("gradients, after two microbatches", points=3, after=has_its_rows)
 def has_the_gradient(trial: Trial) -> None:
-    for case in _key_cases(trial):
+    for case in _key_cases(trial, travels=40):  # the smallest head's gradient, in float32
         total = case.terms[case.holders].sum(0)
         mistakes = {
             "That is only this rank's term: the other copies' are missing.": case.terms[case.rank],

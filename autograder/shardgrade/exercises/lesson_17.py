@@ -279,7 +279,8 @@ def _evaluations(trial: Trial) -> tuple[Run, Tensor, Tensor, list[list[list[bool
     order = trial.rng.sample(range(9), 9)
     chosen = [[order[:2], order[2:4], order[4:6]], [order[1:], [], order[:1]]]
     wishes = [[[i in own for i in range(9)] for own in case] for case in chosen]
-    run = trial.launch(_evaluate, weights, Own(x), Own(list(zip(*wishes))), ranks=3, case="3 ranks")
+    own = Own(x), Own(list(zip(*wishes)))
+    run = trial.launch(_evaluate, weights, *own, ranks=3, case="3 ranks", travels=weights[0].nbytes)
     return run, weights, x, wishes
 
 

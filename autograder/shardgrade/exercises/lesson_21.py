@@ -322,7 +322,7 @@ resumable = _milestone("ResumableTrainer", seconds=80, tells_of_copies=False)
 
 
 def _expect_resumed(trial: Trial, job: MeshJob, saved: list, allowed: set[int], case: str) -> None:
-    run = trial.launch(resuming.resume_twice, job, saved, ranks=job.ranks, case=case)
+    run = trial.launch(resuming.resume_twice, job, saved, ranks=job.ranks, case=case, travels=1000)
     truth = in_one_process(job, resuming.SAVED_AT + 3)
     for (story, _), results in zip(saved, zip(*run.results)):
         (first, second), when = results[0][0], f"{case}: {story}".strip()
