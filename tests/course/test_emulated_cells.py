@@ -17,7 +17,7 @@ LESSONS = [
     "21_capstone",
 ]
 GB = 1e9
-GIVEN = {"11_sequence_parallel": "c4dcb4fe"}  # the cell of `cut_block`
+GIVEN = {"11_sequence_parallel": "c4dcb4fe", "21_capstone": "try_out"}  # cells that they use
 
 
 def before_the_cell(lesson, *variants, which="emulated"):
