@@ -93,8 +93,16 @@ def test_a_cell_sees_the_notebooks_names_and_can_keep_its_run(capsys):
         shell.run_cell_magic("torchrun", "--emulate h100:8 --cpu", cell)
 
 
+# These read the weights' bits, or every rank's checkpoint. An emulated run has neither.
+NEED_VALUES = ("19_failures", "21_capstone")
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("lesson", solved(), ids=lambda path: path.stem)
-def test_every_solved_lessons_last_cell_can_be_emulated(lesson):
+@pytest.mark.parametrize(
+    "lesson",
+    [path for path in solved() if path.stem not in NEED_VALUES],
+    ids=lambda path: path.stem,
+)
+def test_a_solved_lessons_last_cell_can_be_emulated(lesson):
     run = shardlab.emulate(LastCell(lesson), cluster="h100:4")
     assert min(run.trace.bytes_sent) > 0 and run.peak_bytes > 10**8  # it took the GPUs' sizes

@@ -19,7 +19,9 @@ def outcomes(hunt, source, setting, seeds):
     packed = PackedAnswer.of("program", compiled(source)).packed
     with warm_nursery() as nursery:
         trial = Trial(hunt.check("program", setting), packed, nursery, None)
-        return list(hunt.outcomes(trial, setting, seeds))
+        # In batches: a program may make groups, and each group has threads.
+        batches = (seeds[first : first + 20] for first in range(0, len(seeds), 20))
+        return [outcome for batch in batches for outcome in hunt.outcomes(trial, setting, batch)]
 
 
 def marked(problem, source):

@@ -395,7 +395,9 @@ def survives(trial: Trial) -> None:
     _, *killed = _saved(trial, before, [0, before.ranks - 1])
     expect(killed, "No rank wrote a file during `save`: finish the save before it returns.")
     allowed = {resuming.SAVED_AT, resuming.SAVED_AT + 1}
-    _expect_resumed(trial, after, killed, allowed, f"from {before} to {after}")
+    for first in range(0, len(killed), 3):  # a rank has room for only so many trainers' groups
+        some = killed[first : first + 3]
+        _expect_resumed(trial, after, some, allowed, f"from {before} to {after}")
 
 
 resumable.safe_on_nccl(points=1, after=resumes)
