@@ -12,14 +12,13 @@ from shardgrade.learner.folder import Folder, nearest
 from shardgrade.program import CellStatement
 from shardgrade.submission import Submission
 from shardlab.errors import InputError
+from shardlab.statements import text_of
 
 CALL = re.compile(r"bring\([^()]*\)")
 
 
 def _text(statement: CellStatement) -> str:
-    node = ast.parse(statement.source).body[statement.index]
-    first = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
-    return "\n".join(statement.source.split("\n")[first - 1 : node.end_lineno])
+    return text_of(ast.parse(statement.source).body[statement.index], statement.source)
 
 
 def source_of(work: Submission, names: list[str], known: set[str]) -> str:

@@ -25,3 +25,9 @@ def binds_and_reads(node: ast.stmt, file: str) -> tuple[frozenset[str], frozense
     symbols = (symbol for scope in _scopes(top) for symbol in scope.get_symbols())
     reads = {s.get_name() for s in symbols if s.is_referenced() and s.is_global()}
     return frozenset(binds), frozenset(reads)
+
+
+def text_of(node: ast.stmt, source: str) -> str:
+    """The statement's whole lines, with its decorators and comments."""
+    first = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
+    return "\n".join(source.split("\n")[first - 1 : node.end_lineno])

@@ -15,6 +15,8 @@ from pathlib import Path
 from nbgrader.exchange.default import ExchangeFetchAssignment
 from traitlets import Unicode
 
+from shardgrade.learner.folder import is_exam
+
 
 def place(in_exchange: Path, ticket: str, cover: bytes) -> Path:
     """The folder of a paper. `in_exchange` is the course's own folder there."""
@@ -29,7 +31,7 @@ class FetchOwnPaper(ExchangeFetchAssignment):
         name = self.coursedir.assignment_id
         released = Path(self.outbound_path, name, f"{name}.ipynb")
         cover = released.read_bytes() if released.is_file() else b"{}"
-        if not json.loads(cover).get("metadata", {}).get("shardlab", {}).get("exam"):
+        if not is_exam(json.loads(cover)):
             return
         ticket = Path(self.tickets, pwd.getpwuid(os.getuid()).pw_name)
         folder = place(Path(self.course_path), ticket.read_text() if ticket.exists() else "", cover)

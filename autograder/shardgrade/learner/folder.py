@@ -71,7 +71,7 @@ def nearest() -> Path:
 
 
 def is_exam(released: Notebook) -> bool:
-    return "exam" in released["metadata"].get("shardlab", {})
+    return "exam" in released.get("metadata", {}).get("shardlab", {})
 
 
 def write_beside(path: Path, content: bytes) -> Path:

@@ -13,7 +13,7 @@ from shardgrade.learner import points
 from shardgrade.learner.folder import Copy, Folder, write_beside
 from shardgrade.submission import Submission, Text
 from shardlab import lessons
-from shardlab.statements import DEFINITIONS, binds_and_reads
+from shardlab.statements import DEFINITIONS, binds_and_reads, text_of
 
 
 def update(folder: Folder, copy: Copy, inline_figures: bool = False) -> Path:
@@ -51,10 +51,8 @@ def _statements(source: str, only_definitions: bool = False) -> list[tuple[str, 
     """The text of each, and the names that it binds."""
     found = []
     with suppress(SyntaxError, ValueError, RecursionError):
-        lines = TransformerManager().transform_cell(source).split("\n")
-        for node in ast.parse("\n".join(lines)).body:
+        python = TransformerManager().transform_cell(source)
+        for node in ast.parse(python).body:
             if isinstance(node, DEFINITIONS) or not only_definitions:
-                first = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
-                text = "\n".join(lines[first - 1 : node.end_lineno])
-                found.append((text, binds_and_reads(node, "cell")[0]))
+                found.append((text_of(node, python), binds_and_reads(node, "cell")[0]))
     return found

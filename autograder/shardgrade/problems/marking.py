@@ -112,11 +112,10 @@ def mark_program(
     hunt = families.hunt_of(problem.family)
     check = hunt.check(name, problem.setting)
     report = judge(check, answer, nursery, secret)
-    for pitfall in hunt.pitfalls if _symptom(report) else ():
-        faulty = hunts.compiled(hunt.source(problem.setting, pitfall))
-        if _symptom(judge(check, PackedAnswer.of(name, faulty), nursery, secret)) == _symptom(
-            report
-        ):
+    symptom = _symptom(report)
+    for pitfall in hunt.pitfalls if symptom else ():
+        faulty = PackedAnswer.of(name, hunts.compiled(hunt.source(problem.setting, pitfall)))
+        if _symptom(judge(check, faulty, nursery, secret)) == symptom:
             note = f"It fails just as a program does in which {pitfall.effect}."
             return replace(report, notes=(note, *report.notes))
     return report
