@@ -61,6 +61,10 @@ class PackedAnswer:
             return _with_stubs(left, {name, getattr(value, "__name__", name)})
         return PackedAnswer(packed, tuple(sorted(set(map(top_name, carried(value))) - {name})))
 
+    def as_report(self, name: str, max_score: float) -> Report:
+        """Of an answer that has an obstacle."""
+        return Report(name, max_score, notes=(self.obstacle,), not_attempted=self.not_attempted)
+
 
 UNTOUCHED = PackedAnswer(obstacle=NOT_ATTEMPTED, not_attempted=True)
 
@@ -83,12 +87,7 @@ def judge(
     exercise: Check, answer: PackedAnswer, nursery: Nursery, secret: int | None = None
 ) -> Report:
     if answer.obstacle:
-        return Report(
-            exercise.name,
-            exercise.points,
-            notes=(answer.obstacle,),
-            not_attempted=answer.not_attempted,
-        )
+        return answer.as_report(exercise.name, exercise.points)
     try:
         return _rule(exercise, Trial(exercise, answer.packed, nursery, secret))
     except Killed:

@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from shardgrade.judge import PackedAnswer
+from shardgrade.learner.start_page import WITHOUT_PROBLEMS
 from shardgrade.problems import families
 from shardgrade.problems.marking import mark_stated
 from shardgrade.problems.problem import (
@@ -22,7 +23,7 @@ from shardlab import lessons
 from tests.problems import solvers
 
 SEEDS = range(200)
-LESSONS = [lesson for lesson in lessons.shipped() if lesson != "21_capstone"]
+LESSONS = [lesson for lesson in lessons.shipped() if lesson != WITHOUT_PROBLEMS]
 FAMILIES = [family for lesson in LESSONS for family in families.of_lesson(lesson)]
 
 

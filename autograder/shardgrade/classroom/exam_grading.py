@@ -8,7 +8,7 @@ from shardgrade.classroom import exams
 from shardgrade.classroom.course import Course
 from shardgrade.criteria import Check
 from shardgrade.grading import Examiner, Graded
-from shardgrade.judge import PackedAnswer
+from shardgrade.judge import UNTOUCHED, PackedAnswer
 from shardgrade.problems import hunts, marking
 from shardgrade.problems.papers import Paper
 from shardgrade.problems.problem import BugHunt, Calculation, MultipleChoice
@@ -56,7 +56,7 @@ def grade(
     def report_of(name: str) -> Report:
         problem = paper.problems[name]
         if not handed_in.answered(name):
-            return marking.unattempted(name, problem.points)
+            return UNTOUCHED.as_report(name, problem.points)
         answer = answers.by_name[name]
         if isinstance(problem, BugHunt):
             return marking.mark_program(name, problem, answer, examiner.nursery(), course.secret)

@@ -15,7 +15,7 @@ from shardgrade.catalogue import LOCAL_EXERCISES, is_local, load_local
 from shardgrade.classroom import exam_grading, exams, sandbox
 from shardgrade.classroom.course import FORMAT, NO_SANDBOX, Course
 from shardgrade.classroom.files import write_atomically
-from shardgrade.grading import Examiner
+from shardgrade.grading import Examiner, Graded
 from shardgrade.report import NOT_ATTEMPTED, Report, Verdict
 from shardgrade.submission import Submission, Ungradable
 from shardlab.errors import InputError
@@ -165,18 +165,23 @@ def _solution_fails(course: Course, lesson: str, exercise: str) -> bool:
     return _solutions[key]
 
 
-def _grade_paper(course: Course, exam: str, student: str, key: str) -> Result:
-    handed_in = read_submission(course, exam, student)
+def examine(course: Course, lesson: str, student: str, only: str | None = None) -> Graded:
+    """Judge a submission afresh, as a lesson or as a paper, and keep nothing."""
+    handed_in = read_submission(course, lesson, student)
     with examiner(course) as judge:
-        graded = exam_grading.grade(course, student, handed_in, judge)
+        if course.is_exam(lesson):
+            return exam_grading.grade(course, student, handed_in, judge, only)
+        return judge.grade(handed_in, course.secret, only=only)
+
+
+def _grade_paper(course: Course, exam: str, student: str, key: str) -> Result:
+    graded = examine(course, exam, student)
     retry = not all(report.judged for report in graded.reports.values())
     return Result(key, GRADED, graded.reports, graded.repairs, graded.flags, retry=retry)
 
 
 def _grade(course: Course, lesson: str, student: str, key: str) -> Result:
-    handed_in = read_submission(course, lesson, student)
-    with examiner(course) as judge:
-        graded = judge.grade(handed_in, course.secret)
+    graded = examine(course, lesson, student)
     reports, flags = {}, list(graded.flags)
     for name, report in graded.reports.items():
         is_suspect = report.verdicts and not report.passed and (report.doubt or is_local(name))

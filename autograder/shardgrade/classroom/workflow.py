@@ -12,7 +12,6 @@ from tqdm import tqdm
 from shardgrade.catalogue import load_local
 from shardgrade.classroom import (
     bridge,
-    exam_grading,
     exchange,
     handmarks,
     marks,
@@ -120,11 +119,5 @@ def replay(course: Course, student: str, exercise: str) -> Report:
         result = results.stored(course, lesson, student)
         if result and exercise in result.reports:
             load_local(course.root / "source" / lesson)
-            handed_in = results.read_submission(course, lesson, student)
-            with results.examiner(course) as examiner:
-                if course.is_exam(lesson):
-                    graded = exam_grading.grade(course, student, handed_in, examiner, exercise)
-                else:
-                    graded = examiner.grade(handed_in, course.secret, only=exercise)
-            return graded.reports[exercise]
+            return results.examine(course, lesson, student, exercise).reports[exercise]
     raise InputError(f"{student!r} has no graded answer to {exercise!r}: see export/exercises.csv.")

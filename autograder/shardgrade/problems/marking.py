@@ -4,11 +4,11 @@ import math
 import re
 from dataclasses import replace
 
-from shardgrade.judge import PackedAnswer, judge
+from shardgrade.judge import UNTOUCHED, PackedAnswer, judge
 from shardgrade.problems import families, hunts, quantities
 from shardgrade.problems.problem import LETTERS, BugHunt, Calculation, MultipleChoice, Problem
 from shardgrade.problems.quantities import NotAQuantity
-from shardgrade.report import NOT_ATTEMPTED, Report, Verdict
+from shardgrade.report import Report, Verdict
 from shardlab.ranks.starter import Nursery
 
 _CLOSE = 5  # tolerances
@@ -80,17 +80,13 @@ def _topic(problem: Problem) -> str:
     return problem.family.replace("_", " ")
 
 
-def unattempted(name: str, points: float) -> Report:
-    return Report(name, points, notes=(NOT_ATTEMPTED,), not_attempted=True)
-
-
 def mark_stated(name: str, problem: Calculation | MultipleChoice, answer: PackedAnswer) -> Report:
     """An answer that cannot be read is not judged, so that a person can look at it."""
     if answer.stated is None:
         why = f'Its value is neither text nor a number: write {name} = "your answer".'
         return Report.unjudged(name, problem.points, why)
     if not answer.stated.strip():
-        return unattempted(name, problem.points)
+        return UNTOUCHED.as_report(name, problem.points)
     try:
         if isinstance(problem, Calculation):
             return _mark_number(name, problem, answer.stated)
