@@ -92,7 +92,7 @@ def survives(lesson, name, source):
     except Exception:  # the cell itself does not run
         return False
     exercise = copy.copy(find(name))
-    exercise.seconds = SECONDS
+    exercise.seconds = max(SECONDS, exercise.seconds / 4)  # the capstone's solutions need more
     with warm_nursery() as nursery:
         trial = Trial(exercise, PackedAnswer.of(name, value).packed, nursery, None)
         return not any(first_failure(criterion, trial) for criterion in exercise.criteria)

@@ -56,10 +56,10 @@ class Check:
 
     def safe_on_nccl(self, *, points: float, after: After) -> Criterion:
         """No launch of the criteria before this one broke any of NCCL's rules."""
+        return self.criterion("safe on NCCL", points=points, after=after)(expect_no_warnings)
 
-        def no_warnings(trial: Trial) -> None:
-            for case, run in trial.runs:
-                for warning in run.warnings:
-                    raise Failure(f"{case}: {warning}" if case else warning)
 
-        return self.criterion("safe on NCCL", points=points, after=after)(no_warnings)
+def expect_no_warnings(trial: Trial) -> None:
+    for case, run in trial.runs:
+        for warning in run.warnings:
+            raise Failure(f"{case}: {warning}" if case else warning)

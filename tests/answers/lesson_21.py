@@ -1,6 +1,19 @@
 from tests.answers import right, wrong
 
 ENTRY = '    return Overlapping, {"pp": 1, "dp": 16, "tp": 2}, 1\n'
+GATHERED_MLP = """
+                def whole(name):
+                    corner, piece = self.pieces[f"{block}.mlp.{name}"]
+                    shape = self.config.shapes()[f"{block}.mlp.{name}"]
+                    padded = piece.new_zeros(shape)
+                    padded[tuple(slice(c, c + n) for c, n in zip(corner, piece.shape))] = piece
+                    return g(padded)
+
+                up = F.linear(norm(x, f"{block}.norm2"), whole("up.weight"), whole("up.bias"))
+                hidden = F.gelu(up, approximate="tanh")
+                x = x + F.linear(hidden, whole("down.weight"), of(f"{block}.mlp.down")[1])
+                continue
+"""
 
 
 def plain_entry(shape, microbatches):
@@ -26,6 +39,15 @@ ANSWERS = [
         says="rank 1's summed loss is",
         without="times what it should be",
         edit=("sum(part.size(dim) for part in parts[:rank])", "rank * parts[rank].size(dim)"),
+    ),
+    wrong(
+        "TensorStage",
+        "gathers the MLP's matrices",
+        says="Along tp, rank 0 of 4 does .* of the multiplications",
+        edit=(
+            '                up = F.linear(f(norm(x, f"{block}.norm2")), *of(f"{block}.mlp.up"))\n',
+            GATHERED_MLP,
+        ),
     ),
     right(
         "TensorStage",
@@ -70,6 +92,24 @@ ANSWERS = [
         "the last stage never sums its replicas",
         says="goes wrong where (pp and dp|dp and pp) meet",
         edit=("for param in self.params:", "for param in self.params * (self.place == 0):"),
+    ),
+    wrong(
+        "MeshTrainer",
+        "every replica computes the whole batch",
+        says="Along dp, rank 0 of 2 does 100% of the multiplications",
+        edit=[
+            ("rows.tensor_split(dp.size())[dp.rank()].tensor_split(m)", "rows.tensor_split(m)"),
+            ("y = y / real", "y = y / real / dp.size()"),
+        ],
+    ),
+    right(
+        "MeshTrainer",
+        "recomputes each forward",
+        edit=(
+            "y = self.stage(x, labels[i])",
+            "from torch.utils.checkpoint import checkpoint; "
+            "y = checkpoint(self.stage, x, labels[i], use_reentrant=False)",
+        ),
     ),
     right(
         "MeshTrainer",

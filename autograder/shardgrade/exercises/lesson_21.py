@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.distributed import ProcessGroup
 
-from shardgrade.criteria import Check
+from shardgrade.criteria import Check, expect_no_warnings
 from shardgrade.exercises import race, resuming
 from shardgrade.exercises.common import Answer
 from shardgrade.exercises.meshes import (
@@ -25,12 +25,14 @@ from shardgrade.exercises.meshes import (
     built,
     bytes_by_formula,
     expect_pieces,
+    expect_shared_work,
     in_one_process,
     scale_hint,
     small_job,
     weight_of,
     with_blame,
 )
+from shardgrade.exercises.products import MarkProducts
 from shardgrade.expect import Failure, expect, expect_close
 from shardgrade.trial import RankGroup, Trial
 from shardlab.model import IGNORE
@@ -78,9 +80,10 @@ def _run_stages(answer: Answer, group: ProcessGroup, job: MeshJob, cuts: list[in
         spans = [range(*ends) for ends in pairwise(cuts)]
         stages = [answer(job.config, partial(weight_of, job), layers, group) for layers in spans]
     x, targets = batch_of(job, 0)
-    for one in stages:
-        x = one(x, targets)
-    (x / (targets != IGNORE).sum()).backward()
+    with MarkProducts():
+        for one in stages:
+            x = one(x, targets)
+        (x / (targets != IGNORE).sum()).backward()
     return x, [_gradients(one.pieces) for one in stages]
 
 
@@ -135,6 +138,7 @@ def in_stages(trial: Trial) -> None:
             f"Along tp, rank {rank} keeps {live:,} bytes for pieces of {4 * held:,}. A slice keeps "
             "the whole tensor alive, unless it is copied.",
         )
+    expect_shared_work(job, run, "tp")
 
 
 stage.safe_on_nccl(points=1, after=along_tp)
@@ -145,7 +149,8 @@ mesh = _milestone("MeshTrainer", tells_of_copies=False)
 
 def _run_backward(answer: Answer, job: MeshJob) -> Any:
     trainer = built(answer, job)
-    loss = trainer.backward(*batch_of(job, 0))
+    with MarkProducts():
+        loss = trainer.backward(*batch_of(job, 0))
     trainer.sum_replicas()
     return loss, _gradients(trainer.pieces)
 
@@ -165,10 +170,14 @@ def _backward_matches(trial: Trial, job: MeshJob) -> None:
         raise Failure(f"{job}: {failure}") from None
 
 
+def _single_axes(trial: Trial) -> list[MeshJob]:
+    job = small_job(trial)
+    return [job.on(tp=2), job.on(3, dp=trial.vary(2, 2, 3)), job.on(4, pp=2), job.on(2, pp=3)]
+
+
 @mesh.criterion("each axis alone", points=4)
 def each_axis(trial: Trial) -> None:
-    job = small_job(trial)
-    for alone in job.on(tp=2), job.on(3, dp=trial.vary(2, 2, 3)), job.on(4, pp=2), job.on(2, pp=3):
+    for alone in _single_axes(trial):
         with_blame(partial(_backward_matches, trial), alone)
 
 
@@ -178,9 +187,9 @@ def axes_together(trial: Trial) -> None:
         with_blame(partial(_backward_matches, trial), job)
 
 
-@mesh.criterion("each stage has its own blocks", points=1, after=each_axis)
-def own_blocks(trial: Trial) -> None:
-    job = small_job(trial).on(2, pp=3)
+@mesh.criterion("each rank does only its own share", points=1, after=each_axis)
+def own_share(trial: Trial) -> None:
+    cut, replicated, _, job = _single_axes(trial)
     blocks = [
         {name.split(".")[1] for name in pieces if name.startswith("blocks.")}
         for _, pieces in _backward_run(trial, job).results
@@ -190,6 +199,8 @@ def own_blocks(trial: Trial) -> None:
         all(counts) and sum(counts) == job.config.layers,
         f"Along pp, the 3 ranks hold {counts} of the {job.config.layers} blocks.",
     )
+    for axis, alone in ("tp", cut), ("dp", replicated):
+        expect_shared_work(alone, _backward_run(trial, alone), axis)
 
 
 mesh.safe_on_nccl(points=2, after=axes_together)
@@ -455,8 +466,7 @@ def is_a_trainer(trial: Trial) -> None:
         job = job.on(min(microbatches, 4), **smaller)
         with_blame(partial(_steps_match, trial, driver=_run_its_steps), job)
     _keeps_small_updates(trial, _run_it_in_bf16)
-    for case, run in trial.runs:
-        expect(not run.warnings, f"{case}: {next(iter(run.warnings), '')}")
+    expect_no_warnings(trial)
 
 
 @entry.criterion(

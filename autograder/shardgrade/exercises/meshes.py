@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardgrade.exercises.products import products_of
 from shardgrade.expect import Failure, expect, expect_close
 from shardgrade.trial import Overrun, Trial
 from shardlab.model import GPT, IGNORE, Config, token_loss
+from shardlab.ranks import Run
 from shardlab.trace import Call
 
 TABLE = "embed.tokens.weight"
@@ -136,6 +138,24 @@ def expect_pieces(by_rank: Sequence[Pieces], truth: Mapping[str, Tensor], what: 
         held[name][box] = True
     for name, mask in held.items():
         expect(mask.all(), f"{int((~mask).sum())} elements of {name} are in no rank's `pieces`.")
+
+
+def expect_shared_work(job: MeshJob, run: Run, axis: str) -> None:
+    """Of a forward and a backward under `MarkProducts`, on ranks that all lie along that axis."""
+    config, ranks = job.config, len(run.results)
+    in_matrices = (12 * config.layers * config.width + config.vocab) * config.width
+    alone = 3 * in_matrices * job.rows * config.positions  # a backward is twice a forward
+    advice = {
+        "tp": "Multiply by the pieces, and never put a whole matrix together.",
+        "dp": "Each replica takes only its own rows of the batch.",
+    }
+    for rank in range(ranks):
+        share = sum(count for _, count in products_of(run.trace, rank)) / alone
+        expect(
+            share <= 1.7 / ranks,  # with room for an uneven cut, and for recomputation
+            f"Along {axis}, rank {rank} of {ranks} does {share:.0%} of the multiplications of one "
+            f"process.\n{advice[axis]}",
+        )
 
 
 def with_blame(attempt: Callable[[MeshJob], None], job: MeshJob) -> None:
