@@ -102,6 +102,12 @@ ANSWERS = [
             ("y = y / real", "y = y / real / dp.size()"),
         ],
     ),
+    wrong(
+        "MeshTrainer",
+        "warms up with more microbatches than there are",
+        says="goes wrong along pp",
+        edit=("min(last - place, m)", "last - place"),
+    ),
     right(
         "MeshTrainer",
         "recomputes each forward",
@@ -267,3 +273,31 @@ ANSWERS = [
         edit=(ENTRY, '    return Overlapping, {"dp": 16, "pp": 1, "tp": 2}, 1\n'),
     ),
 ]
+
+ONE_MICROBATCH = "the entry has one microbatch, so every arrival is the last"
+EQUIVALENT = {
+    "MeshTrainer": {
+        "received = self.params[1].new_empty(shape)": "every parameter has that dtype and device"
+    },
+    "ZeroTrainer": {
+        "without self.adam.zero_grad()": "each step replaces that gradient, which is only a shard",
+        "self.shards = [as_rows(p, dp)[dp.rank()].to(torch.float32, copy=False) for p in self.params]": (
+            "the shard keeps a whole copy alive, in the room that the formula has for gradients"
+        ),
+    },
+    "ResumableTrainer": {
+        "without shutil.rmtree(older)": "older checkpoints may stay",
+        'files = [torch.load(p, "cpu", mmap=False) for p in (folder / f"step-{step}").iterdir()]': (
+            "it reads more, and no limit is set on that"
+        ),
+    },
+    "race_entry": {
+        "without self.arrivals[param] += 1": ONE_MICROBATCH,
+        "self.arrivals[param] += 2": ONE_MICROBATCH,
+        "self.arrivals, self.leaving = dict.fromkeys(self.params, 1), {}": ONE_MICROBATCH,
+        "without self.adam.zero_grad()": "each step replaces that gradient, which is only a shard",
+        "super().__init__(config, weights, shape, microbatches, fused=False, **adam)": (
+            "the same values, and still within the last goal"
+        ),
+    },
+}

@@ -172,7 +172,8 @@ def _backward_matches(trial: Trial, job: MeshJob) -> None:
 
 def _single_axes(trial: Trial) -> list[MeshJob]:
     job = small_job(trial)
-    return [job.on(tp=2), job.on(3, dp=trial.vary(2, 2, 3)), job.on(4, pp=2), job.on(2, pp=3)]
+    pipelines = [job.on(4, pp=2), job.on(1, pp=3), job.on(2, pp=3)]
+    return [job.on(tp=2), job.on(3, dp=trial.vary(2, 2, 3)), *pipelines]
 
 
 @mesh.criterion("each axis alone", points=4)
@@ -189,7 +190,7 @@ def axes_together(trial: Trial) -> None:
 
 @mesh.criterion("each rank does only its own share", points=1, after=each_axis)
 def own_share(trial: Trial) -> None:
-    cut, replicated, _, job = _single_axes(trial)
+    cut, replicated, *_, job = _single_axes(trial)
     blocks = [
         {name.split(".")[1] for name in pieces if name.startswith("blocks.")}
         for _, pieces in _backward_run(trial, job).results
