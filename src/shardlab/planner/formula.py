@@ -51,8 +51,10 @@ def by_formula(job: Job, layout: Layout, to_beat: float, least: float) -> tuple[
         idle = f + i - w if layout.schedule == "zb1p" else f + i + w  # zb1p's Ws fill the gaps
         bubble = (p - 1) * idle / v
         waits = 2 * hop * (m + p - 1)
-        end = sum(timing.step_end(share, stage, i + w))
-        seconds = max(seconds, m * (f + i + w) + bubble + waits + end)
+        step = m * (f + i + w) + bubble + waits
+        if step < to_beat:  # most layouts have lost already, and need no more counting
+            step += sum(timing.step_end(share, stage, i + w))
+        seconds = max(seconds, step)
         if seconds >= to_beat:
             return math.inf, most
     return seconds, most
