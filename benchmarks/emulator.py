@@ -68,7 +68,8 @@ def error(run):
     def step():
         if job.software.scores != "fused":
             gpt.causal_attention = stored_scores
-        training._step(job.config, layout, job.batch, job.seq, DTYPES[job.precision], False)
+        sizes = job.config, layout, job.batch, job.seq, DTYPES[job.precision]
+        training._step(*sizes, mask_documents=False, optimizer="adamw")
 
     job, layout = run.job, run.layout
     emulated = emulate(step, cluster=replace(job.cluster, memory=1000), uniform=True, timeout=None)
