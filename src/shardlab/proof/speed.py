@@ -43,16 +43,22 @@ def _plain_loop(device: torch.device, dtype: torch.dtype) -> Step:
     return step
 
 
+def contenders(device: torch.device, dtype: torch.dtype) -> list[Step]:
+    """Ours, and the plain loop."""
+    batch, seq, _ = sizes(device.type == "cuda")
+    trainer = Trainer(GPT2, Layout(), device, batch=batch, seq=seq, dtype=dtype, clip=1.0)
+    return [partial(trainer.step, lr=RATE), _plain_loop(device, dtype)]
+
+
 def step_times(dtype: torch.dtype) -> list[float]:
     """On one rank: the median seconds of ours, and of the plain loop. They take turns."""
     device = init()
     batch, seq, timed = sizes(device.type == "cuda")
-    trainer = Trainer(GPT2, Layout(), device, batch=batch, seq=seq, dtype=dtype, clip=1.0)
-    contenders: list[Step] = [partial(trainer.step, lr=RATE), _plain_loop(device, dtype)]
+    both = contenders(device, dtype)
     times: list[list[float]] = [[], []]
     for step in range(2 + timed):  # two warm up
         data = text_batch(step, batch, seq, device=device)
-        for contender, seconds in zip(contenders, times):
+        for contender, seconds in zip(both, times):
             start = clock(meet=False)
             contender(*data)
             seconds.append(clock(meet=False) - start)
