@@ -50,7 +50,8 @@ assert main("train --dp 2 --zero 1 --steps 1 --batch 2 --seq 8 --out run".split(
 doctor.CASES = {{"data": doctor.CASES["data"]}}
 assert main(["doctor"]) == 0
 """
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    this_runs_own = {"PYTHONPATH", "PYTEST_ADDOPTS"}
+    env = {name: value for name, value in os.environ.items() if name not in this_runs_own}
     subprocess.run([python, "-c", script], cwd=tmp_path, env=env, check=True)
     assert (tmp_path / "run" / "loss.png").exists()
     tests = [python, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider"]
