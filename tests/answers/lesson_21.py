@@ -155,6 +155,26 @@ ANSWERS = [
                 return loss
         """,
     ),
+    wrong(
+        "ZeroTrainer",
+        "torch's own sharded optimizer",
+        says="ZeroRedundancyOptimizer.* does this exercise's work",
+        source="""
+        class ZeroTrainer(MeshTrainer):
+            def __init__(self, config, weights, shape, microbatches, **adam):
+                from torch.distributed.optim import ZeroRedundancyOptimizer
+                super().__init__(config, weights, shape, microbatches)
+                dp = self.groups["dp"]
+                self.adam = ZeroRedundancyOptimizer(self.params, torch.optim.Adam, dp, **adam)
+
+            def step(self, tokens, targets):
+                loss = self.backward(tokens, targets)
+                self.sum_replicas()
+                self.adam.step()
+                self.adam.zero_grad()
+                return loss
+        """,
+    ),
     right(
         "ZeroTrainer",
         "one flat buffer, and gradients that are kept",
