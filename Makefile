@@ -15,13 +15,16 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --durations=10 -n 2 --dist loadfile
 OTHER := .venv-$(VERSIONS)
 IN_OTHER := PATH=$(CURDIR)/$(OTHER)/bin:$$PATH PYTHONPATH=$(CURDIR)/src:$(CURDIR)/autograder OMP_NUM_THREADS=1
 
-.PHONY: lab test test-lessons test-all test-cuda test-versions lint lessons images cheat-sheet bench mutants site
+.PHONY: lab test test-extended test-lessons test-all test-cuda test-versions lint lessons images cheat-sheet bench mutants site
 
 lab: .venv/course
 	$(BIN)/shardlab lab
 
 test: .venv/dev
-	$(PYTEST) -m "not slow and not lessons"
+	$(PYTEST) -m "not slow and not lessons and not extended"
+
+test-extended: .venv/dev
+	$(PYTEST) -m "extended and not slow and not lessons"
 
 test-lessons: .venv/dev
 	$(PYTEST) --dist load -m lessons

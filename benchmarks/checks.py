@@ -4,7 +4,7 @@ from statistics import median
 
 from benchmarks.ranks import seconds
 from shardgrade import check, markup
-from shardlab import lessons
+from shardlab.notebook import lessons
 from tests.answers import as_in_a_kernel, solved
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 
 from docs.site import execute
-from shardlab import lessons
+from shardlab.notebook import lessons
 
 
 def memory() -> int:

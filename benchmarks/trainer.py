@@ -6,8 +6,8 @@ import torch
 
 import shardlab
 from benchmarks._paired import paired
+from shardlab.doctor import speed
 from shardlab.model import text_batch
-from shardlab.proof import speed
 
 
 def compare():

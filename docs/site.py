@@ -18,7 +18,7 @@ from sphinx.cmd.build import build_main
 from traitlets.config import Config
 
 from shardgrade import markup
-from shardlab import lessons, reference
+from shardlab.notebook import lessons, reference
 
 ROOT = lessons.ROOT
 EXECUTED = ROOT / ".site" / "executed"

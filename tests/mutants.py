@@ -13,8 +13,8 @@ from shardgrade import markup
 from shardgrade.catalogue import find
 from shardgrade.judge import PackedAnswer, first_failure
 from shardgrade.trial import Trial
-from shardlab import lessons
-from shardlab.ranks.starter import warm_nursery
+from shardlab.notebook import lessons
+from shardlab.ranks.starter import warm_fork_server
 from tests.answers import as_in_a_kernel, equivalents_of, right, solved
 
 TARGET = 0.95
@@ -93,8 +93,8 @@ def survives(lesson, name, source):
         return False
     exercise = copy.copy(find(name))
     exercise.seconds = max(SECONDS, exercise.seconds / 4)  # the capstone's solutions need more
-    with warm_nursery() as nursery:
-        trial = Trial(exercise, PackedAnswer.of(name, value).packed, nursery, None)
+    with warm_fork_server() as fork_server:
+        trial = Trial(exercise, PackedAnswer.of(name, value).packed, fork_server, None)
         return not any(first_failure(criterion, trial) for criterion in exercise.criteria)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils._device import _device_constructors
 
 import shardlab
-from shardlab import lessons
+from shardlab.notebook import lessons
 from shardlab.ranks.starter import python_environment
 
 ROOT = Path(__file__).parent.parent

@@ -4,8 +4,8 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardlab import lessons
 from shardlab.encoding import decode
+from shardlab.notebook import lessons
 
 FORMULAS = st.text("0123456789 ()=/,.abpv·×−→≈αβΨ²⌈⌉é’", min_size=1)
 

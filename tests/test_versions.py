@@ -44,10 +44,10 @@ def test_a_source_tree_launches_trains_and_is_examined_without_jupyter(tmp_path)
 import sys; sys.path.insert(0, {str(ROOT / "src")!r})
 import shardlab, torch.distributed as dist
 from shardlab.cli import main
-from shardlab.train import doctor
+from shardlab.doctor import schemes
 assert shardlab.launch(dist.get_rank, ranks=2).results == [0, 1]
 assert main("train --dp 2 --zero 1 --steps 1 --batch 2 --seq 8 --out run".split()) == 0
-doctor.CASES = {{"data": doctor.CASES["data"]}}
+schemes.CASES = {{"data": schemes.CASES["data"]}}
 assert main(["doctor"]) == 0
 """
     this_runs_own = {"PYTHONPATH", "PYTEST_ADDOPTS"}

@@ -14,7 +14,7 @@ from shardgrade.learner.folder import Folder, nearest
 from shardgrade.program import CellStatement
 from shardgrade.submission import Submission
 from shardlab.errors import InputError, in_one_line
-from shardlab.statements import text_of
+from shardlab.notebook.statements import text_of
 
 
 def _text(statement: CellStatement) -> str:

@@ -10,8 +10,8 @@ from traitlets.config import Config
 
 from shardgrade import markup, navigation
 from shardgrade.catalogue import find
-from shardlab import lessons
 from shardlab.errors import InputError
+from shardlab.notebook import lessons
 
 
 class ClearBrought(preprocessors.NbGraderPreprocessor):

@@ -17,9 +17,10 @@ from sqlalchemy.exc import OperationalError
 from shardgrade.classroom import files, importing, interrupts, tables
 from shardgrade.classroom.course import NO_SANDBOX, SETTINGS, pick_lesson
 from shardgrade.classroom.opening import open_course
-from shardlab import encoding, lessons
+from shardlab import encoding
 from shardlab.cli import exit_status
 from shardlab.errors import CANNOT_WRITE, InputError
+from shardlab.notebook import lessons
 
 
 def _notebook(args: Namespace) -> int:

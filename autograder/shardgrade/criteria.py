@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from shardgrade.expect import Failure
-from shardgrade.forbidden import ALWAYS_FORBIDDEN, with_new_homes
 from shardgrade.trial import Trial
+
+# No answer may call these, because they hold the solutions of the exercises.
+ALWAYS_FORBIDDEN = ("shardlab.parallel", "shardlab.data.order", "shardlab.schedule.generators")
 
 Test = Callable[[Trial], None]  # raises `Failure` if the answer falls short
 
@@ -35,8 +37,8 @@ class Check:
     criteria: list[Criterion] = field(default_factory=list, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        self.forbid = with_new_homes([*ALWAYS_FORBIDDEN, *self.forbid])
-        self.allow = with_new_homes(tuple(self.allow))
+        self.forbid = (*ALWAYS_FORBIDDEN, *self.forbid)
+        self.allow = tuple(self.allow)
 
     @property
     def points(self) -> float:

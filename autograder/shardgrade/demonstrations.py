@@ -17,9 +17,9 @@ from IPython.core.inputtransformer2 import TransformerManager
 
 from shardgrade import markup
 from shardgrade.submission import resembles
-from shardlab import kernel, lessons
+from shardlab.notebook import kernel, lessons
+from shardlab.notebook.statements import DEFINITIONS, binds_and_reads
 from shardlab.ranks.packing import PACKING_ERRORS, carried, instructions, top_name
-from shardlab.statements import DEFINITIONS, binds_and_reads
 
 
 class Variable(NamedTuple):

@@ -6,19 +6,8 @@ from shardgrade import catalogue
 from shardgrade.criteria import After, Check, Criterion, Test
 from shardgrade.expect import Failure, expect, expect_close
 from shardgrade.trial import Own, RankGroup, Trial
-from shardlab.renamed import moved
 
 __all__ = ["Exercise", "Failure", "Own", "RankGroup", "Trial", "expect", "expect_close"]
-
-__getattr__ = moved(
-    __name__,
-    ALWAYS_FORBIDDEN="shardgrade.forbidden:ALWAYS_FORBIDDEN",
-    LOCAL_EXERCISES="shardgrade.catalogue:LOCAL_EXERCISES",
-    find="shardgrade.catalogue:find",
-    is_exercise="shardgrade.catalogue:is_exercise",
-    is_local="shardgrade.catalogue:is_local",
-    load_local="shardgrade.catalogue:load_local",
-)
 
 
 class Exercise(Check):

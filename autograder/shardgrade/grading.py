@@ -10,8 +10,8 @@ from shardgrade.catalogue import find
 from shardgrade.judge import UNTOUCHED, PackedAnswer, judge, with_blame
 from shardgrade.report import Report
 from shardgrade.submission import Notebook, Submission
-from shardlab import lessons
-from shardlab.ranks.starter import Nursery
+from shardlab.notebook import lessons
+from shardlab.ranks.starter import ForkServer
 
 
 @dataclass(frozen=True)
@@ -38,22 +38,22 @@ def released_lessons() -> dict[str, Notebook]:
 
 
 class Examiner:
-    """Runs answers in one nursery, and in a new one if an answer brings that down."""
+    """Runs answers in one fork server, and in a new one if an answer brings that down."""
 
-    def __init__(self, new_nursery: Callable[[], Nursery] = Nursery) -> None:
-        self._new_nursery = new_nursery
-        self._nursery: Nursery | None = None
+    def __init__(self, new_fork_server: Callable[[], ForkServer] = ForkServer) -> None:
+        self._new_fork_server = new_fork_server
+        self._fork_server: ForkServer | None = None
 
-    def nursery(self) -> Nursery:
-        if self._nursery is None or not self._nursery.alive():
+    def fork_server(self) -> ForkServer:
+        if self._fork_server is None or not self._fork_server.alive():
             self.close()
-            self._nursery = self._new_nursery()
-        return self._nursery
+            self._fork_server = self._new_fork_server()
+        return self._fork_server
 
     def close(self) -> None:
-        if self._nursery:
-            self._nursery.close()
-        self._nursery = None
+        if self._fork_server:
+            self._fork_server.close()
+        self._fork_server = None
 
     def __enter__(self) -> "Examiner":
         return self
@@ -67,15 +67,17 @@ class Examiner:
         if not submission.effort:  # nothing to run
             answers = program.Answers(dict.fromkeys(submission.exercises, UNTOUCHED))
         else:
-            answers = program.extract(submission, self.nursery())
+            answers = program.extract(submission, self.fork_server())
         chosen = {
             name: answers.by_name[name] for name in submission.exercises if only in (None, name)
         }
 
         def report_of(name: str, answer: PackedAnswer, secret: int | None) -> Report:
-            report = judge(find(name), answer, self.nursery(), secret)
-            if self._nursery and not self._nursery.alive():  # killed with its ranks: try a new one
-                report = judge(find(name), answer, self.nursery(), secret)
+            report = judge(find(name), answer, self.fork_server(), secret)
+            if (
+                self._fork_server and not self._fork_server.alive()
+            ):  # killed with its ranks: try a new one
+                report = judge(find(name), answer, self.fork_server(), secret)
             return report
 
         def reports_of(chosen: dict[str, PackedAnswer], secret: int | None) -> dict[str, Report]:

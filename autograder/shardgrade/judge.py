@@ -13,13 +13,10 @@ from shardgrade.expect import Failure
 from shardgrade.learner import points
 from shardgrade.report import NOT_ATTEMPTED, Report, Verdict
 from shardgrade.trial import Killed, Overrun, Trial
-from shardlab import kernel
+from shardlab.notebook import kernel
 from shardlab.ranks import stubs
 from shardlab.ranks.packing import PACKING_ERRORS, carried, pack, top_name
-from shardlab.ranks.starter import Nursery, warm_nursery
-from shardlab.renamed import moved
-
-__getattr__ = moved(__name__, Answer=f"{__name__}:PackedAnswer")
+from shardlab.ranks.starter import ForkServer, warm_fork_server
 
 KILLED = (
     "Its processes were killed from outside, as they are when a machine runs out of memory. "
@@ -84,12 +81,12 @@ def _with_stubs(left: list[stubs.Stub], own_names: set[str]) -> PackedAnswer:
 
 
 def judge(
-    exercise: Check, answer: PackedAnswer, nursery: Nursery, secret: int | None = None
+    exercise: Check, answer: PackedAnswer, fork_server: ForkServer, secret: int | None = None
 ) -> Report:
     if answer.obstacle:
         return answer.as_report(exercise.name, exercise.points)
     try:
-        return _rule(exercise, Trial(exercise, answer.packed, nursery, secret))
+        return _rule(exercise, Trial(exercise, answer.packed, fork_server, secret))
     except Killed:
         return Report.unjudged(exercise.name, exercise.points, KILLED)
     except Exception as error:
@@ -166,8 +163,8 @@ def check(name: str, answer: Any) -> Report:
     """Try `answer` on the exercise of that name."""
 
     def own_report(name: str, answer: PackedAnswer) -> Report:
-        with warm_nursery() as nursery:
-            return judge(find(name), answer, nursery)
+        with warm_fork_server() as fork_server:
+            return judge(find(name), answer, fork_server)
 
     def earlier_report(used: str) -> Report | None:
         # Only this lesson's exercises count: a helper may have the name of another lesson's.

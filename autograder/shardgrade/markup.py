@@ -7,7 +7,8 @@ two cells are tagged `warm-up`, and nbgrader grades neither.
 
 from typing import Any
 
-from shardlab.statements import PLACEHOLDER, TEXT_PLACEHOLDER
+from shardlab.errors import PLACEHOLDER
+from shardlab.notebook.statements import TEXT_PLACEHOLDER
 
 Cell = dict[str, Any]
 STUB = f'raise NotImplementedError("{PLACEHOLDER}")'

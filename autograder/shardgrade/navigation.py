@@ -5,7 +5,7 @@ from typing import Any
 
 import nbformat
 
-from shardlab import lessons, reference
+from shardlab.notebook import lessons, reference
 
 TOP, END = "links-top", "links-end"  # the ids of those two cells
 _PAGES = {

@@ -23,14 +23,11 @@ from shardgrade.criteria import Check
 from shardgrade.judge import UNTOUCHED, PackedAnswer
 from shardgrade.submission import Submission
 from shardgrade.trial import TRIES, run_confined
+from shardlab.notebook.statements import DEFINITIONS, binds_and_reads
 from shardlab.ranks import RankError
 from shardlab.ranks.packing import carried, instructions, pack, register_cell
-from shardlab.ranks.starter import Nursery
+from shardlab.ranks.starter import ForkServer
 from shardlab.ranks.supervisor import LaunchRequest
-from shardlab.renamed import moved
-from shardlab.statements import DEFINITIONS, binds_and_reads
-
-__getattr__ = moved(__name__, Statement="shardgrade.released:Statement")
 
 SECONDS = 20  # enough to import transformers
 MAX_TRIES = 4  # statements that may end the child; after that, only imports and definitions run
@@ -213,7 +210,7 @@ def _define(statements: list[CellStatement], exercises: list[str], rules: Rules)
 
 
 def _run(
-    statements: list[CellStatement], exercises: list[str], rules: Rules, nursery: Nursery
+    statements: list[CellStatement], exercises: list[str], rules: Rules, fork_server: ForkServer
 ) -> tuple[dict[str, Any], dict[CellStatement, LeftOut]]:
     """What `_define` made of each answer, and why each statement that failed did."""
     statements, reached, kills = list(statements), 0, 0
@@ -228,9 +225,9 @@ def _run(
         packed = pack((_define, (statements, exercises, rules)))
         job = LaunchRequest(packed, 1, "gloo", referee=False, joined=False)
         try:
-            rows, errors = run_confined(nursery, job, SECONDS, follow, [__name__]).results[0]
+            rows, errors = run_confined(fork_server, job, SECONDS, follow, [__name__]).results[0]
         except RankError as error:
-            if not nursery.alive():
+            if not fork_server.alive():
                 raise
             if error.kind == "killed":  # from outside, so no statement is to blame
                 kills += 1
@@ -250,7 +247,7 @@ def _run(
 
 
 def extract(
-    submission: Submission, nursery: Nursery, check_of: Callable[[str], Check] = find
+    submission: Submission, fork_server: ForkServer, check_of: Callable[[str], Check] = find
 ) -> Answers:
     found = Answers({})
     statements, withheld = _collect(submission, found)
@@ -260,7 +257,7 @@ def extract(
     rows: dict[str, Any] = {}
     failed: dict[CellStatement, LeftOut] = {}
     for rules, names in alike.items():
-        defined, errors = _run(_needed(statements, names), names, rules, nursery)
+        defined, errors = _run(_needed(statements, names), names, rules, fork_server)
         rows |= {name: defined[name] for name in names if name in defined}
         failed |= errors
     places = {s: f"{s.cell}, line {s.line}: {left_out.why}" for s, left_out in failed.items()}

@@ -14,8 +14,8 @@ from typing import Any
 
 from shardgrade.criteria import Check
 from shardgrade.tripwires import CHECKS, within
+from shardlab.notebook.statements import DEFINITIONS, binds_and_reads
 from shardlab.ranks.packing import carried, instructions
-from shardlab.statements import DEFINITIONS, binds_and_reads
 
 
 def _statements(cells: list[str]) -> Iterator[ast.stmt]:

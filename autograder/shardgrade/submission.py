@@ -18,7 +18,7 @@ from shardgrade import markup
 from shardgrade.markup import Cell
 from shardlab.encoding import decode
 from shardlab.errors import InputError
-from shardlab.lessons import release_of
+from shardlab.notebook.lessons import release_of
 
 MAX_FILE_BYTES = 512 * 2**20
 MAX_CELLS = 2_000

@@ -17,7 +17,7 @@ from shardlab.ranks.forked import ALWAYS_WARM, fork, must_spawn
 from shardlab.ranks.limits import Budget
 from shardlab.ranks.output import OnOutput, warning_in
 from shardlab.ranks.packing import pack
-from shardlab.ranks.starter import Nursery
+from shardlab.ranks.starter import ForkServer
 from shardlab.ranks.supervisor import LaunchRequest
 from shardlab.torch_private import tree_map_only
 from shardlab.trace.diagnosis import table
@@ -91,7 +91,7 @@ class Own:
 
 
 def run_confined(
-    nursery: Nursery,
+    fork_server: ForkServer,
     job: LaunchRequest,
     seconds: float,
     on_output: OnOutput,
@@ -100,12 +100,12 @@ def run_confined(
     """Run untrusted code under a budget, on one thread a rank, and read its results as data."""
     variables = rank_environment("gloo", job.ranks)
     environment = {name: v for name, v in variables.items() if name.startswith(_KEPT_VARIABLES)}
-    environment |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "HOME": str(nursery.home)}
+    environment |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "HOME": str(fork_server.home)}
     if must_spawn("gloo"):  # a spawned rank imports torch, and that counts against the budget
         seconds += 10 * job.ranks
-    budget = Budget(nursery, seconds, child.MEMORY + (job.ranks + 1) * 2**29, MAX_PROCESSES)
+    budget = Budget(fork_server, seconds, child.MEMORY + (job.ranks + 1) * 2**29, MAX_PROCESSES)
     warm = [*ALWAYS_WARM, child.__name__, *preload]
-    run = fork(replace(job, raw=True), nursery, environment, budget, on_output, warm)
+    run = fork(replace(job, raw=True), fork_server, environment, budget, on_output, warm)
     return replace(run, results=[plain.decode(result) for result in run.results])
 
 
@@ -147,7 +147,7 @@ class Trial:
     """One check of one answer. A `secret` seed makes it a class's check, with hidden cases."""
 
     def __init__(
-        self, exercise: Terms, answer: bytes, nursery: Nursery, secret: int | None
+        self, exercise: Terms, answer: bytes, fork_server: ForkServer, secret: int | None
     ) -> None:
         self.exercise, self.hidden = exercise, secret is not None
         self.seed = (
@@ -159,7 +159,7 @@ class Trial:
         self.printed: list[str] = []
         self.step_seconds: float | None = None  # for the report, if a criterion has emulated one
         self._warned: set[str] = set()
-        self._answer, self._nursery = answer, nursery
+        self._answer, self._fork_server = answer, fork_server
         self._outcomes: dict[tuple[Any, ...], Run | Failure] = {}
         self.rewind()
 
@@ -247,9 +247,9 @@ class Trial:
         preload = [driver.__module__] if driver.__module__.startswith("shardgrade.") else []
         for _ in range(TRIES):
             try:
-                return run_confined(self._nursery, job, exercise.seconds, self._note, preload)
+                return run_confined(self._fork_server, job, exercise.seconds, self._note, preload)
             except RankError as error:
-                if error.kind != "killed" or not self._nursery.alive():
+                if error.kind != "killed" or not self._fork_server.alive():
                     raise
         raise Killed
 
@@ -259,7 +259,7 @@ class Trial:
         try:
             run = self._run(launch)
         except RankError as error:
-            if not self._nursery.alive():
+            if not self._fork_server.alive():
                 raise Killed from None
             failure = _as_failure(error, ranks)
             if _leaves_its_group(error, launch):

@@ -9,7 +9,7 @@ from images.draw import save
 from shardlab import RankError, launch
 from shardlab.emulator.training import emulate_training
 from shardlab.hardware import Cluster
-from shardlab.lessons import ROOT
+from shardlab.notebook.lessons import ROOT
 from shardlab.parallel.paced import paced_step
 from shardlab.planner import CONFIGS
 from shardlab.schedule import Costs, Schedule, generate

@@ -22,5 +22,5 @@ def __getattr__(name: str) -> Any:
 
 def load_ipython_extension(shell: Any) -> None:
     """Called by `%load_ext shardlab`."""
-    import_module("shardlab.kernel").load_ipython_extension(shell)
-    import_module("shardlab.magic").register(shell)
+    import_module("shardlab.notebook.kernel").load_ipython_extension(shell)
+    import_module("shardlab.notebook.magic").register(shell)

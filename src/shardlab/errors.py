@@ -3,6 +3,7 @@
 from typing import TypeVar
 
 E = TypeVar("E", bound=BaseException)
+PLACEHOLDER = "your code here"  # unwritten code raises NotImplementedError with this text
 CANNOT_WRITE = "Make room on that disk, or make the folder writable, and run this again."
 
 

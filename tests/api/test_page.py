@@ -7,8 +7,8 @@ import re
 from pkgutil import resolve_name
 
 import pytest
-
 from tests.api.snapshot import PACKAGES
+
 from tests.support import ROOT
 
 NOTEBOOKS = sorted([*ROOT.glob("solutions/*.ipynb"), *ROOT.glob("lessons/*.ipynb")])

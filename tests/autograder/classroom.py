@@ -149,7 +149,7 @@ def quick_examiner(course, stricter=0):
             {"ring_shift": Report("ring_shift", 5.0, verdicts)}, {}, submission.repairs, []
         )
 
-    return nullcontext(SimpleNamespace(nursery=lambda: None, grade=grade))
+    return nullcontext(SimpleNamespace(fork_server=lambda: None, grade=grade))
 
 
 def mark(course, student, score, name=WRITTEN, comment=None):

@@ -15,8 +15,8 @@ from shardgrade.exercises import race
 from shardgrade.exercises.lesson_21 import GOALS
 from shardgrade.grading import released_lessons
 from shardgrade.report import Report
-from shardlab import lessons
 from shardlab.errors import InputError
+from shardlab.notebook import lessons
 from tests.answers import solved
 from tests.autograder import save
 

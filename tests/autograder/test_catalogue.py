@@ -14,13 +14,12 @@ from shardgrade import catalogue, markup
 from shardgrade.criteria import Check
 from shardgrade.exercise import Exercise
 from shardgrade.exercises import INDEX
-from shardgrade.forbidden import with_new_homes
 from shardgrade.grading import released_lessons
 from shardgrade.trial import Own, RankGroup, Trial
 from shardgrade.tripwires import within
 from shardlab.errors import InputError
 from shardlab.ranks.packing import pack
-from shardlab.ranks.starter import warm_nursery
+from shardlab.ranks.starter import warm_fork_server
 from tests.support import ROOT
 
 
@@ -88,8 +87,8 @@ def test_only_members_run_the_driver_and_the_whole_world_is_the_default_group():
         dist.all_reduce(mine, group=group)
         return mine.item(), group is None
 
-    with warm_nursery() as nursery:
-        trial = Trial(Check(name="sums", lesson="a test"), pack(print), nursery, None)
+    with warm_fork_server() as fork_server:
+        trial = Trial(Check(name="sums", lesson="a test"), pack(print), fork_server, None)
         for members in (1, 2), (0, 1, 2), ():
             group = RankGroup(ranks=3, members=members)
             trial.launch_group(drive, Own(torch.tensor([1.0, 2.0, 4.0])), group=group)
@@ -118,23 +117,6 @@ def test_only_the_exercise_that_plans_may_use_what_left_data_parallelism_and_zer
 def test_the_modules_that_slice_a_model_may_run_only_where_the_check_needs_them(module):
     assert not is_refused(f"shardlab.parallel.{module}", "mesh_backward")
     assert is_refused(f"shardlab.parallel.{module}", "ring_forward")
-
-
-CORPUS = [f"data.{module}" for module in ("corpus", "released", "store", "vocabulary")]
-
-
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("train", [*CORPUS, "planner", "data.text", "hardware.Cluster"]),
-        ("train.planner", ["planner", "hardware.Cluster"]),
-        ("train.planner.search.plan", ["planner.search.plan"]),
-        ("train.trainer", []),
-    ],
-)
-def test_an_old_path_stands_for_the_new_ones_too(old, new):
-    names = with_new_homes([f"shardlab.{old}"])
-    assert [name.removeprefix("shardlab.") for name in names] == [old, *new]
 
 
 def test_no_imports_of_the_grader_run_in_a_circle_wherever_they_are_written():

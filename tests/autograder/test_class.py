@@ -242,12 +242,12 @@ def test_an_answer_is_charged_for_its_ranks_and_not_for_the_sandbox():
     charged = []
 
     def note(rank, line):
-        charged.append(len(nursery.descendants()))
+        charged.append(len(fork_server.descendants()))
 
-    with closing(sandbox.sandboxed_nursery()) as nursery:
+    with closing(sandbox.sandboxed_fork_server()) as fork_server:
         job = LaunchRequest(pack((lambda: print("here") or plain.encode(None), ())), 2, "gloo")
-        run_confined(nursery, job, 20, note)
-        assert charged[0] == 2 and nursery.descendants() == []
+        run_confined(fork_server, job, 20, note)
+        assert charged[0] == 2 and fork_server.descendants() == []
 
 
 def test_a_course_folder_that_cannot_be_made_gets_one_line(tmp_path, capsys):

@@ -1,8 +1,8 @@
 import base64
 import json
 
-from shardlab import lessons
 from shardlab.cli import main
+from shardlab.notebook import lessons
 
 
 def test_lab_adds_missing_lessons_with_their_figures_and_overwrites_nothing(tmp_path, capsys):

@@ -7,9 +7,9 @@ import shutil
 import pytest
 
 from shardgrade import check, markup, submission
-from shardgrade.classroom.sandbox import sandboxed_nursery
+from shardgrade.classroom.sandbox import sandboxed_fork_server
 from shardgrade.grading import Examiner, released_lessons
-from shardlab.ranks.starter import Nursery
+from shardlab.ranks.starter import ForkServer
 from tests.answers import as_in_a_kernel, equivalents_of, solved, variants_of
 from tests.mutants import mutants
 from tests.support import ROOT
@@ -24,7 +24,7 @@ VARIANTS = [
 
 @pytest.fixture(scope="module")
 def examiner():
-    with Examiner(sandboxed_nursery if shutil.which("bwrap") else Nursery) as examiner:
+    with Examiner(sandboxed_fork_server if shutil.which("bwrap") else ForkServer) as examiner:
         yield examiner
 
 

@@ -8,7 +8,7 @@ from nbclient import NotebookClient
 
 from shardgrade import markup
 from shardgrade.exercise import find
-from shardlab import lessons
+from shardlab.notebook import lessons
 from tests.support import ROOT
 
 pytestmark = [pytest.mark.lessons, pytest.mark.parametrize("lesson", lessons.shipped())]

@@ -9,7 +9,7 @@ from shardgrade import markup, submission
 from shardgrade.build import without_answers
 from shardgrade.exercise import find
 from shardgrade.grading import Examiner, released_lessons
-from shardlab import reference
+from shardlab.notebook import reference
 from tests.support import ROOT, released
 
 pytestmark = pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import pytest
 from docs import cheat_sheet, site
 from shardgrade import markup
 from shardgrade.grading import released_lessons
-from shardlab import lessons
+from shardlab.notebook import lessons
 from tests.answers import solved
 from tests.support import ROOT
 from tests.system import ENVIRONMENT, needs

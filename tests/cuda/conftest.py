@@ -1,6 +1,6 @@
 import pytest
 
-from shardlab.ranks import cards
+from shardlab.ranks import gpu_probe
 
 
 @pytest.fixture(autouse=True)
@@ -10,7 +10,7 @@ def machine(monkeypatch):
     def choose(**settings):
         for name, value in settings.items():
             monkeypatch.setenv(f"STANDIN_{name.upper()}", str(value))
-        cards.ask.cache_clear()
+        gpu_probe.ask.cache_clear()
 
     choose()
     return choose
@@ -19,4 +19,6 @@ def machine(monkeypatch):
 @pytest.fixture
 def usable(monkeypatch):
     """Call it with a number of GPUs, to spare the launcher the seconds of examining them."""
-    return lambda count: monkeypatch.setattr(cards, "ask", lambda *_: cards.Cards((*range(count),)))
+    return lambda count: monkeypatch.setattr(
+        gpu_probe, "ask", lambda *_: gpu_probe.Cards((*range(count),))
+    )

@@ -5,11 +5,11 @@ from functools import cache
 
 import pytest
 
+from shardlab.doctor import cells
+from shardlab.doctor.series import Task, run_series
 from shardlab.errors import InputError
 from shardlab.model.huggingface import locate
-from shardlab.proof import cells
-from shardlab.proof.series import Task, run_series
-from shardlab.ranks.devices import Wish
+from shardlab.ranks.devices import DeviceRequest
 
 CELLS = {path.stem: cells.LastCell(path) for path in cells.solved()}
 GIB = 2**30
@@ -31,10 +31,10 @@ def has_gpt2():
         return False
 
 
-def peaks_of(cell, wish):
+def peaks_of(cell, device_request):
     if cell.name.startswith("06") and not has_gpt2():
         pytest.skip("GPT-2 could not be downloaded")
-    (outcome,) = run_series([Task(cell.name, cell.ranks(), cell, seconds=600)], wish)
+    (outcome,) = run_series([Task(cell.name, cell.ranks(), cell, seconds=600)], device_request)
     assert (outcome.backend, outcome.error) == ("nccl", "")
     assert outcome.lines and not [line for line in outcome.lines if re.search(r"Warn|\[W\d", line)]
     print(cell.name, [round(peak / GIB, 1) for peak in outcome.results.values()])
@@ -49,12 +49,12 @@ def test_a_cell_takes_the_gpus_that_fit_and_stays_within_14_gib(gpus, lesson, us
     ranks = FEWER.get(lesson[:2], range(2, 9))[gpus - 2]
     assert CELLS[lesson].ranks() == ranks
     if ranks == gpus:  # otherwise it is the very run of the machine with that many
-        assert len(peaks_of(CELLS[lesson], Wish("nccl"))) == ranks
+        assert len(peaks_of(CELLS[lesson], DeviceRequest("nccl"))) == ranks
 
 
 @pytest.mark.parametrize("lesson", CELLS)
 def test_the_ranks_of_a_cell_fit_on_one_shared_gpu_together(lesson, usable, machine):
     machine(gpus=1, elements=2**17)
     usable(1)
-    peaks = peaks_of(CELLS[lesson], Wish(share_gpu=True))
+    peaks = peaks_of(CELLS[lesson], DeviceRequest(share_gpu=True))
     assert len(peaks) > 1 and sum(peak + CONTEXT for peak in peaks) <= 14 * GIB

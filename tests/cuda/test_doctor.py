@@ -6,9 +6,8 @@ from dataclasses import replace
 from functools import partial
 
 from shardlab.cli import main
-from shardlab.proof import cells, full
-from shardlab.proof.rules import RULES
-from shardlab.train import doctor
+from shardlab.doctor import cells, full, schemes
+from shardlab.doctor.rules import RULES
 
 
 def without_values(work):
@@ -43,7 +42,7 @@ def test_the_full_report_on_one_gpu(machine, monkeypatch, capsys):
 
 def test_the_short_report_shares_a_gpu_only_when_asked(machine, monkeypatch, capsys):
     machine(gpus=1)
-    monkeypatch.setattr(doctor, "CASES", {"data": doctor.CASES["data"]})
+    monkeypatch.setattr(schemes, "CASES", {"data": schemes.CASES["data"]})
     for flags, backend in ([], "gloo"), (["--share-gpu"], "nccl"):
         assert main(["doctor", *flags]) == 0
         assert re.search(rf"\| data +\| 2 +\| {backend} .*\| ok", capsys.readouterr().out)

@@ -9,9 +9,9 @@ import torch
 
 from shardlab import init, launch
 from shardlab.cli import main
+from shardlab.doctor import values
 from shardlab.model import GPT, PRESETS, text_batch, token_loss
 from shardlab.parallel.precision import DTYPES
-from shardlab.proof import values
 from shardlab.train import Layout, Trainer
 from tests.cuda.test_trainer import error_of, on_nccl
 

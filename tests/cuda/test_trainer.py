@@ -8,37 +8,40 @@ import torch
 
 from shardlab import init, launch
 from shardlab.cli import main
+from shardlab.doctor import schemes, values
+from shardlab.doctor.series import Task, run_series
+from shardlab.doctor.speed import GPT2
 from shardlab.model import text_batch
 from shardlab.parallel.precision import DTYPES
-from shardlab.proof import values
-from shardlab.proof.series import Task, run_series
-from shardlab.proof.speed import GPT2
-from shardlab.ranks.devices import Wish
-from shardlab.train import Layout, Trainer, doctor
+from shardlab.ranks.devices import DeviceRequest
+from shardlab.train import Layout, Trainer
 from tests.cuda import standin
 
 COMBINED = {
-    "all that 8 ranks can do": (doctor.DENSE, Layout(pp=2, cp=2, tp=2, sp=True, zero=2)),
-    "experts in a pipeline": (doctor.EXPERTS, Layout(pp=2, dp=2, ep=2, zero=1, schedule="zb1p")),
-    "recomputed under ZeRO-3": (doctor.DENSE, Layout(dp=2, zero=3, microbatches=2, recompute=True)),
+    "all that 8 ranks can do": (schemes.DENSE, Layout(pp=2, cp=2, tp=2, sp=True, zero=2)),
+    "experts in a pipeline": (schemes.EXPERTS, Layout(pp=2, dp=2, ep=2, zero=1, schedule="zb1p")),
+    "recomputed under ZeRO-3": (
+        schemes.DENSE,
+        Layout(dp=2, zero=3, microbatches=2, recompute=True),
+    ),
 }
 
 
 def error_of(case, dtype):
-    doctor.CASES["this"] = case
+    schemes.CASES["this"] = case
     return values.scheme("this", dtype)
 
 
 def on_nccl(ranks, work):
-    (outcome,) = run_series([Task("", ranks, work, seconds=600)], Wish("nccl"))
+    (outcome,) = run_series([Task("", ranks, work, seconds=600)], DeviceRequest("nccl"))
     assert outcome.error == ""
     return outcome
 
 
 @pytest.mark.parametrize("precision", DTYPES)
-@pytest.mark.parametrize("name", doctor.CASES | COMBINED)
+@pytest.mark.parametrize("name", schemes.CASES | COMBINED)
 def test_a_layout_has_the_gradients_and_losses_of_one_process(name, precision, machine, usable):
-    config, layout = case = (doctor.CASES | COMBINED)[name]
+    config, layout = case = (schemes.CASES | COMBINED)[name]
     machine(gpus=8, sm=80 if precision == "bf16" else 75)
     usable(8)
     outcome = on_nccl(layout.ranks, partial(error_of, case, DTYPES[precision]))
@@ -117,7 +120,7 @@ def test_the_loop_reads_the_gpu_once_a_step(tmp_path):
 @pytest.mark.parametrize(("sm", "warnings"), [(75, 1), (80, 0)])
 def test_bf16_on_a_gpu_without_it_gets_one_warning(sm, warnings, machine, usable, capsys):
     def work():
-        Trainer(doctor.DENSE, Layout(dp=2), init(), batch=2, seq=8, dtype=torch.bfloat16)
+        Trainer(schemes.DENSE, Layout(dp=2), init(), batch=2, seq=8, dtype=torch.bfloat16)
 
     machine(sm=sm)
     usable(2)
@@ -128,7 +131,7 @@ def test_bf16_on_a_gpu_without_it_gets_one_warning(sm, warnings, machine, usable
 def test_muon_under_zero_has_the_losses_of_the_cpu_and_reads_the_gpu_once_a_step(machine, usable):
     def work():
         layout, rows = Layout(dp=2, zero=3), torch.arange(16).view(2, 8)
-        trainer = Trainer(doctor.DENSE, layout, init(), batch=2, seq=8, optimizer="muon")
+        trainer = Trainer(schemes.DENSE, layout, init(), batch=2, seq=8, optimizer="muon")
         tokens, before = rows[trainer.mesh.dp.rank(), None], standin.read_backs()
         losses = [trainer.step(tokens, tokens, 0.01)[0] for _ in range(3)]
         return losses, standin.read_backs() - before

@@ -27,10 +27,11 @@ def compare(fn, *args, ranks, same_bytes=True):
 
 
 def trainer_steps(config, layout, dtype):
-    from shardlab.parallel import precision, shard_messages
+    from shardlab.parallel import precision
+    from shardlab.parallel.engine import transport
 
     if config.experts or dtype != torch.float32:  # where a CPU's two shortcuts would matter
-        shard_messages.DIRECT_BYTES = math.inf
+        transport.DIRECT_BYTES = math.inf
         precision._ELEMENTS_ON_CPU = precision._ELEMENTS_ON_GPU
     trainer = Trainer(config, layout, shardlab.init(), batch=BATCH, seq=SEQ, dtype=dtype)
     tokens = torch.randint(config.vocab, (BATCH // layout.dp, SEQ))

@@ -9,9 +9,9 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
 import shardlab
-from shardlab import magic
 from shardlab.cli import main
-from shardlab.proof.cells import LastCell, solved
+from shardlab.doctor.cells import LastCell, solved
+from shardlab.notebook import magic
 from tests.support import ROOT
 
 SCRIPTS = ROOT / "tests" / "reports" / "scripts"

@@ -5,11 +5,10 @@ import torch
 import torch.distributed as dist
 
 import shardlab
+from shardlab.doctor import schemes, timeline
 from shardlab.parallel.paced import paced_step
-from shardlab.proof import timeline
 from shardlab.ranks.devices import gpus
 from shardlab.schedule import Costs, generate
-from shardlab.train import doctor
 
 pytestmark = pytest.mark.gpu
 
@@ -24,9 +23,9 @@ def on_nccl(fn, *args, ranks=2):
     return shardlab.launch(fn, *args, ranks=ranks, backend="nccl", share_gpu=True)
 
 
-@pytest.mark.parametrize("name", doctor.CASES)
+@pytest.mark.parametrize("name", schemes.CASES)
 def test_a_scheme_matches_one_process_on_nccl(name):
-    assert doctor.try_case(name, "nccl", share_gpu=True).trouble == ""
+    assert schemes.try_case(name, "nccl", share_gpu=True).trouble == ""
 
 
 def test_results_come_back_on_the_cpu_wherever_they_are_held():

@@ -15,8 +15,8 @@ from shardgrade.build import build
 from shardgrade.classroom.opening import open_course
 from shardgrade.learner import links, pages, points, start_page, submitting
 from shardgrade.learner.folder import Folder
-from shardlab import lessons, reference
 from shardlab.cli import main
+from shardlab.notebook import lessons, reference
 from tests.answers import as_in_a_kernel, solved
 from tests.autograder import LESSON, UNSAFE, cell, save, work
 from tests.autograder.classroom import answered, reword

@@ -10,9 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 from shardlab import RankError, launch
 from shardlab.model import GPT, IGNORE, Config, text_batch, token_loss
-from shardlab.parallel import shard_messages
 from shardlab.parallel.clipping import clip_factor, gradient_norm
 from shardlab.parallel.data import DataParallel, count_tokens
+from shardlab.parallel.engine import transport
 from shardlab.parallel.precision import LossScale, MasterWeights, accumulate_in_fp32
 from shardlab.parallel.shards import piece_of
 from shardlab.parallel.zero import STAGES, Zero2, Zero3, state_bytes
@@ -74,7 +74,7 @@ def follow_one_process(stage, group, recompute=None):
 
 
 def every_stage(direct_bytes):
-    shard_messages.DIRECT_BYTES = direct_bytes
+    transport.DIRECT_BYTES = direct_bytes
     for stage in range(4):
         follow_one_process(stage, None)
     follow_one_process(3, None, recompute="blocks")
@@ -88,7 +88,7 @@ def test_every_stage_has_the_gradients_norm_and_weights_of_one_process(ranks, di
 
 def test_every_stage_works_in_a_subgroup():
     def work():
-        shard_messages.DIRECT_BYTES = 200
+        transport.DIRECT_BYTES = 200
         group = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])][dist.get_rank() % 2]
         for stage in range(4):
             follow_one_process(stage, group)
@@ -162,7 +162,7 @@ CASES = [(torch.float32, 3), (torch.float32, 1), (torch.bfloat16, 2), (torch.bfl
 @cache
 def measured(ranks):
     def work():
-        shard_messages.DIRECT_BYTES = 2**12  # the MLP's matrices and the embedding
+        transport.DIRECT_BYTES = 2**12  # the MLP's matrices and the embedding
         return {(stage, *case): measure(stage, *case) for stage in range(4) for case in CASES}
 
     return refereed(work, ranks=ranks)

@@ -19,7 +19,7 @@ from shardgrade.problems.problem import (
     as_data,
     from_data,
 )
-from shardlab import lessons
+from shardlab.notebook import lessons
 from tests.problems import solvers
 
 SEEDS = range(200)

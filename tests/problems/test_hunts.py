@@ -9,7 +9,7 @@ from shardgrade.problems import families
 from shardgrade.problems.hunts import compiled
 from shardgrade.problems.marking import mark_program
 from shardgrade.trial import Trial
-from shardlab.ranks.starter import warm_nursery
+from shardlab.ranks.starter import warm_fork_server
 
 HUNTS = [families.hunt_of(families.of_lesson(number)[-1].name) for number in families.PART_ONE]
 each_hunt = pytest.mark.parametrize("hunt", HUNTS, ids=lambda hunt: hunt.family.name)
@@ -17,17 +17,17 @@ each_hunt = pytest.mark.parametrize("hunt", HUNTS, ids=lambda hunt: hunt.family.
 
 def outcomes(hunt, source, setting, seeds):
     packed = PackedAnswer.of("program", compiled(source)).packed
-    with warm_nursery() as nursery:
-        trial = Trial(hunt.check("program", setting), packed, nursery, None)
+    with warm_fork_server() as fork_server:
+        trial = Trial(hunt.check("program", setting), packed, fork_server, None)
         # In batches: a program may make groups, and each group has threads.
         batches = (seeds[first : first + 20] for first in range(0, len(seeds), 20))
         return [outcome for batch in batches for outcome in hunt.outcomes(trial, setting, batch)]
 
 
 def marked(problem, source):
-    with warm_nursery() as nursery:
+    with warm_fork_server() as fork_server:
         return mark_program(
-            "program", problem, PackedAnswer.of("program", compiled(source)), nursery
+            "program", problem, PackedAnswer.of("program", compiled(source)), fork_server
         )
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from shardgrade import cli, markup
 from shardgrade.problems import families
-from shardlab import lessons
+from shardlab.notebook import lessons
 from shardlab.ranks.packing import register_cell
 
 

@@ -17,7 +17,7 @@ from shardlab.ranks.forked import fork
 from shardlab.ranks.limits import Budget
 from shardlab.ranks.outcome import ErrorKind
 from shardlab.ranks.packing import pack_call
-from shardlab.ranks.starter import warm_nursery
+from shardlab.ranks.starter import warm_fork_server
 from shardlab.ranks.supervisor import LaunchRequest
 from tests.support import ROOT
 
@@ -70,14 +70,14 @@ def test_a_rank_that_is_killed_under_torchrun_has_the_same_kind():
 )
 def test_a_budget_tells_time_from_its_other_limits(limits, kind):
     job = LaunchRequest(pack_call(time.sleep, (600,)), 1, "gloo")
-    with warm_nursery() as nursery, pytest.raises(RankError) as caught:
-        budget = Budget(nursery, **{"seconds": 60, "memory": 2**40, "processes": 64} | limits)
-        fork(job, nursery, rank_environment("gloo", 1), budget)
+    with warm_fork_server() as fork_server, pytest.raises(RankError) as caught:
+        budget = Budget(fork_server, **{"seconds": 60, "memory": 2**40, "processes": 64} | limits)
+        fork(job, fork_server, rank_environment("gloo", 1), budget)
     assert caught.value.kind == kind
 
 
 def test_ranks_that_cannot_start_are_the_launchers_failure(monkeypatch, tmp_path):
-    launch(int, ranks=1, backend="gloo")  # the nursery is warm before Python is spoiled
+    launch(int, ranks=1, backend="gloo")  # the fork server is warm before Python is spoiled
     monkeypatch.setenv("SHARDLAB_START", "spawn")
     monkeypatch.setenv("PYTHONHOME", str(tmp_path))
     assert failure_of(int, ranks=1).kind == "launcher"

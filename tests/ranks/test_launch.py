@@ -16,7 +16,7 @@ import torch.distributed as dist
 import shardlab
 from shardlab import RankError, launch
 from shardlab.errors import InputError
-from shardlab.ranks import cards, devices, output, slurm, torchrun
+from shardlab.ranks import devices, gpu_probe, output, slurm, torchrun
 
 
 def total():
@@ -198,7 +198,7 @@ def test_bad_input_is_refused_before_any_rank_starts(call, says):
 
 def test_more_ranks_than_gpus_run_on_the_cpu_and_say_so(monkeypatch, capsys):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    monkeypatch.setattr(cards, "here", lambda: cards.Cards((0, 1)))
+    monkeypatch.setattr(gpu_probe, "here", lambda: gpu_probe.Cards((0, 1)))
     assert (devices.choose_backend(2), shardlab.pick_ranks(3)) == ("nccl", 2)
     assert launch(dist.get_backend, ranks=3).results == ["gloo"] * 3
     assert "3 ranks need 3 GPUs and torch can use 2" in capsys.readouterr().out
@@ -211,7 +211,7 @@ def test_a_gpu_beside_a_cpu_build_gets_a_warning(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(torch.version, "cuda", None)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    monkeypatch.setattr(cards, "_driver_lists_a_gpu", cards._driver_lists_a_gpu.__wrapped__)
+    monkeypatch.setattr(gpu_probe, "_driver_lists_a_gpu", gpu_probe._driver_lists_a_gpu.__wrapped__)
     assert devices.choose_backend(1) == "gloo"
     assert "CPU-only build" in capsys.readouterr().out
 

@@ -6,7 +6,7 @@ import nbformat
 import pytest
 
 from shardgrade import markup
-from shardlab import lessons
+from shardlab.notebook import lessons
 from tests.answers import solved
 from tests.autograder import UNSAFE, cell, work
 from tests.system import needs, wait_for

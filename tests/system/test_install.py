@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from shardlab import lessons, reference
+from shardlab.notebook import lessons, reference
 from tests.support import ROOT
 from tests.system import ENVIRONMENT, free_port, listens, running, wait_for
 

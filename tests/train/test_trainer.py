@@ -10,7 +10,7 @@ import torch
 import shardlab
 from shardlab.errors import InputError
 from shardlab.model import GPT, IGNORE, PRESETS, Config, set_balance_weight, token_loss
-from shardlab.parallel import shard_messages
+from shardlab.parallel.engine import transport
 from shardlab.parallel.shards import piece_of
 from shardlab.schedule import GENERATORS
 from shardlab.trace import live_bytes, span
@@ -57,7 +57,7 @@ def one_process(config, architecture=GPT):
 
 
 def follow(config, layout, weights, grads, architecture=GPT):
-    shard_messages.DIRECT_BYTES = 800  # so that the experts take this path, and the rest do not
+    transport.DIRECT_BYTES = 800  # so that the experts take this path, and the rest do not
     trainer = Trainer(
         config,
         layout,

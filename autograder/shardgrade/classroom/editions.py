@@ -9,7 +9,7 @@ from pathlib import Path
 from shardgrade import markup
 from shardgrade.catalogue import LOCAL_EXERCISES
 from shardgrade.submission import Notebook, Submission
-from shardlab import lessons
+from shardlab.notebook import lessons
 
 
 def stamp(notebook: Notebook, source: Path) -> None:

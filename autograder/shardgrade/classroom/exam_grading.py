@@ -50,7 +50,7 @@ def grade(
 
     answers = program.Answers({})
     if handed_in.effort:
-        answers = program.extract(handed_in, examiner.nursery(), rules)
+        answers = program.extract(handed_in, examiner.fork_server(), rules)
     repairs, flags = handed_in.repairs + answers.repairs, _whose(course, paper, handed_in)
     holds = {"": flags[0]} if flags else {}
 
@@ -60,7 +60,9 @@ def grade(
             return UNTOUCHED.as_report(name, problem.points)
         answer = answers.by_name[name]
         if isinstance(problem, BugHunt):
-            return marking.mark_program(name, problem, answer, examiner.nursery(), course.secret)
+            return marking.mark_program(
+                name, problem, answer, examiner.fork_server(), course.secret
+            )
         assert isinstance(problem, (Calculation, MultipleChoice))
         if answer.stated is None and (text := _without_quotes(name, handed_in)):
             repairs.append(f"{name}: read as text, though its cell does not run")

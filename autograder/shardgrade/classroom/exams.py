@@ -24,9 +24,9 @@ from shardgrade.problems import families, papers
 from shardgrade.problems.papers import Paper
 from shardgrade.problems.problem import Family, as_data, from_data
 from shardgrade.submission import Ungradable
-from shardlab import lessons
 from shardlab.encoding import Tell
 from shardlab.errors import InputError
+from shardlab.notebook import lessons
 
 FORMAT = 1  # of the files in keys/
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,39}")

@@ -20,8 +20,8 @@ from shardgrade.classroom.course import Course
 from shardgrade.classroom.files import write_atomically
 from shardgrade.classroom.opening import open_course
 from shardgrade.classroom.receipts import Receipt
-from shardlab import lessons
 from shardlab.errors import InputError
+from shardlab.notebook import lessons
 
 NOTE = "Collect: "  # begins each line of nbgrader's log that `shardgrade import` shows
 _NOT_WORK = ("exercises.py", "feedback", receipts.TIMESTAMP)  # these come back with the notebook

@@ -14,8 +14,8 @@ from shardgrade.classroom import accounts
 from shardgrade.classroom.accounts import account_name
 from shardgrade.classroom.course import Course
 from shardgrade.classroom.files import hand_over, write_atomically
-from shardlab import lessons
 from shardlab.errors import InputError
+from shardlab.notebook import lessons
 
 INSTRUCTORS_MENUS = ("formgrader", "course-list", "create-assignment")
 

@@ -27,9 +27,9 @@ from shardgrade.classroom.downloads import Label
 from shardgrade.classroom.receipts import Receipt
 from shardgrade.classroom.roster import Directory
 from shardgrade.submission import MAX_FILE_BYTES
-from shardlab import lessons
 from shardlab.encoding import Tell
 from shardlab.errors import InputError
+from shardlab.notebook import lessons
 
 _NOTEBOOKS = (".ipynb", ".ipynb.json", ".ipynb.txt")
 

@@ -21,13 +21,13 @@ from shardgrade.grading import Examiner, Graded
 from shardgrade.report import NOT_ATTEMPTED, Report, Verdict
 from shardgrade.submission import Submission, Ungradable
 from shardlab.errors import InputError
-from shardlab.ranks.starter import Nursery
+from shardlab.ranks.starter import ForkServer
 
 GRADED = "graded"
 # The `code` of a stored result that has no such field.
 _FIRST_CODE = "0bae4cb77049a5c9957696a7705bad719dea65b2fae9ca00f2fd2dc5176c9b77"
 _solutions: dict[tuple[Any, ...], bool] = {}  # what `_solution_fails` has found
-_running: WeakSet[Nursery] = WeakSet()
+_running: WeakSet[ForkServer] = WeakSet()
 
 
 @cache
@@ -121,28 +121,30 @@ def current(course: Course, lesson: str, student: str) -> Result | None:
 
 
 def examiner(course: Course) -> Examiner:
-    """Every nursery that it starts is first confirmed, from inside, to be a sandbox."""
+    """Every fork server that it starts is first confirmed, from inside, to be a sandbox."""
 
     is_sandboxed = os.environ.get(NO_SANDBOX) != "1"
 
-    def start() -> Nursery:
+    def start() -> ForkServer:
         interrupts.check()
-        _running.add(nursery := sandbox.sandboxed_nursery() if is_sandboxed else Nursery())
+        _running.add(
+            fork_server := sandbox.sandboxed_fork_server() if is_sandboxed else ForkServer()
+        )
         try:
             if is_sandboxed:
-                sandbox.confirm(nursery, [course.root / "secret", Path(course.exchange)])
+                sandbox.confirm(fork_server, [course.root / "secret", Path(course.exchange)])
         except BaseException:
-            nursery.close()
+            fork_server.close()
             raise
-        return nursery
+        return fork_server
 
     return Examiner(start)
 
 
 def stop_all() -> None:
     """End the answers that other threads are running."""
-    for nursery in list(_running):
-        nursery.kill()
+    for fork_server in list(_running):
+        fork_server.kill()
 
 
 def _for_the_learner(hidden: Report, public: Report | None) -> Report:

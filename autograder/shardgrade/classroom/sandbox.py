@@ -1,4 +1,4 @@
-"""bubblewrap around a nursery: its ranks see Python, our packages and one scratch folder."""
+"""bubblewrap around a fork server: its ranks see Python, our packages and one scratch folder."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from shardgrade.trial import run_confined
 from shardlab.errors import InputError
 from shardlab.ranks import RankError
 from shardlab.ranks.packing import pack
-from shardlab.ranks.starter import Nursery
+from shardlab.ranks.starter import ForkServer
 from shardlab.ranks.supervisor import LaunchRequest
 
 SCRATCH_BYTES = 256 * 2**20
@@ -50,10 +50,10 @@ def _command(home: Path) -> list[str]:
     return command + [word for pair in variables.items() for word in ("--setenv", *pair)]
 
 
-def sandboxed_nursery() -> Nursery:
+def sandboxed_fork_server() -> ForkServer:
     if not shutil.which("bwrap"):
         raise InputError(f"there is no sandbox on this machine. {_WAY_OUT}")
-    return Nursery(_command)
+    return ForkServer(_command)
 
 
 def _cure(said: str) -> str:
@@ -71,12 +71,12 @@ def _look_around(private: list[str]) -> bytes:
     return plain.encode((visible, os.readlink("/proc/self/ns/net")))
 
 
-def confirm(nursery: Nursery, private: Sequence[Path]) -> None:
+def confirm(fork_server: ForkServer, private: Sequence[Path]) -> None:
     """Look from the inside, where answers will run: a wrong set-up can also exit with 0."""
     packed = pack((_look_around, ([str(path) for path in private],)))
     job = LaunchRequest(packed, 1, "gloo", referee=False, joined=False)
     try:
-        visible, network = run_confined(nursery, job, 20, lambda *_: None).results[0]
+        visible, network = run_confined(fork_server, job, 20, lambda *_: None).results[0]
     except RankError as error:
         said = str(error).strip().splitlines()[-1].strip()
         raise InputError(f"the sandbox does not start ({said}). {_cure(said)}") from None

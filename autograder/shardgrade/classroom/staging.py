@@ -17,8 +17,8 @@ from shardgrade.classroom import lateness, roster, tables, times
 from shardgrade.classroom.course import SETTINGS, Course, pick_lesson
 from shardgrade.classroom.files import write_atomically
 from shardgrade.classroom.opening import open_course
-from shardlab import lessons
 from shardlab.errors import InputError
+from shardlab.notebook import lessons
 
 
 def _source(lesson: str, solutions: Path) -> dict[str, Any]:

@@ -96,7 +96,7 @@ def grade(
     course.released(lesson)
     load_local(course.root / "source" / lesson)
     with results.examiner(course) as examiner:
-        examiner.nursery()  # no sandbox, no grading
+        examiner.fork_server()  # no sandbox, no grading
     with course.gradebook() as gradebook:
         for submitted in gradebook.find_assignment(lesson).submissions:
             whose = course, lesson, submitted.student_id

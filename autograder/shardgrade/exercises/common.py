@@ -6,14 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardlab.renamed import moved
-
-__getattr__ = moved(
-    __name__,
-    join="shardgrade.exercises.released:join",
-    name_group="shardgrade.exercises.released:name_group",
-)
-
 Answer = Callable[..., Any]
 MESSAGES = ("send", "recv")
 

@@ -13,7 +13,6 @@ from shardgrade.criteria import Check
 from shardgrade.exercises.common import MESSAGES, near
 from shardgrade.expect import expect, expect_close
 from shardgrade.trial import Own, RankGroup, Trial
-from shardlab.renamed import moved
 from shardlab.trace import Trace, span
 
 LESSON = "01_collectives"
@@ -369,5 +368,3 @@ uneven.safe_on_nccl(points=1, after=delivers)
 
 
 CATALOGUE = (broadcast, reduce_scatter, all_gather, all_reduce, uneven)
-
-__getattr__ = moved(__name__, Members="builtins:tuple")  # it was an alias for a kind of tuple

@@ -14,7 +14,6 @@ from shardgrade.exercises.common import Answer, diagnose
 from shardgrade.expect import Failure, expect, expect_close
 from shardgrade.trial import Own, RankGroup, Trial
 from shardlab.ranks import Run
-from shardlab.renamed import moved
 from shardlab.trace import Span, span
 
 LESSON = "14_zero"
@@ -434,5 +433,3 @@ def linear_bytes(trial: Trial) -> None:
 
 
 CATALOGUE = (costs, adam, gradients, clip, linear)
-
-__getattr__ = moved(__name__, Ranks="builtins:tuple")  # it was an alias for a kind of tuple

@@ -10,11 +10,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardgrade.criteria import Check
+from shardgrade.criteria import ALWAYS_FORBIDDEN, Check
 from shardgrade.exercises.common import Answer
 from shardgrade.exercises.sliced import draw, same
 from shardgrade.expect import Failure, expect, expect_close
-from shardgrade.forbidden import ALWAYS_FORBIDDEN
 from shardgrade.trial import Own, Trial
 from shardlab.errors import InputError
 from shardlab.model import GPT, IGNORE, Config
@@ -80,13 +79,13 @@ _SLICING = [
     "sequence",
     "context",
     "shards",
-    "slicing",
-    "block_attention",
+    "engine.slicing",
+    "engine.block_attention",
     "split_backward",
-    "plans",
-    "swapping",
-    "verifying",
-    "elementwise",
+    "engine.plans",
+    "engine.plan_checks",
+    "engine.plan_trial",
+    "engine.optimizer_guard",
     "vocab_loss",
     "partial",
     "ring",

@@ -15,7 +15,7 @@ from shardgrade.exercises.sliced import TORCHS_LAYERS, Bench, RankCase, Seen, di
 from shardgrade.expect import Failure, expect, expect_close
 from shardgrade.trial import Own, RankGroup, Trial
 from shardlab.model import IGNORE
-from shardlab.parallel.slicing import zigzag
+from shardlab.parallel.engine.slicing import zigzag
 from shardlab.trace import Trace, span
 
 LESSON = "16_llama"

@@ -11,11 +11,8 @@ from torch import Tensor, nn
 from shardgrade.expect import Failure, expect, expect_close
 from shardgrade.trial import Own, Trial
 from shardlab.model import IGNORE
-from shardlab.renamed import moved
 from shardlab.schedule import Schedule, ScheduleError, Simulation, simulate
 from shardlab.trace import Trace, span
-
-__getattr__ = moved(__name__, Outcome=f"{__name__}:RankStep")
 
 MESSAGES = ("send", "recv", "barrier")  # the barrier is the drivers' own
 SEQ, WIDTH, VOCAB = 3, 32, 7

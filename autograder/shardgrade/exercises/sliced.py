@@ -10,16 +10,12 @@ from torch import Tensor
 
 from shardgrade.criteria import Check, Criterion
 from shardgrade.exercises.common import Answer
-from shardgrade.exercises.released import World, as_group
 from shardgrade.expect import Failure, expect, expect_close
 from shardgrade.trial import Own, RankGroup, Trial
 from shardgrade.tripwires import refusal
 from shardlab.ranks import Run
-from shardlab.renamed import moved
 from shardlab.trace import live_bytes, span
 from shardlab.trace.lines import UNKNOWN
-
-__getattr__ = moved(__name__, Part=f"{__name__}:RankCase")
 
 WORLDS = RankGroup(ranks=2), RankGroup(ranks=3)
 SUBGROUPS = RankGroup(ranks=4, members=(1, 2, 3)), RankGroup(ranks=4, members=(2,))
@@ -187,8 +183,8 @@ class Bench:
     cases: Cases
     adapt: Answer = positionally
 
-    def seen(self, trial: Trial, worlds: Sequence[RankGroup | World] = WORLDS) -> Iterator[Seen]:
-        for group in map(as_group, worlds):
+    def seen(self, trial: Trial, worlds: Sequence[RankGroup] = WORLDS) -> Iterator[Seen]:
+        for group in worlds:
             trial.rewind()  # so that every criterion that asks for this world shares its launch
             cases = self.cases(trial, group.size)
             by_member = [

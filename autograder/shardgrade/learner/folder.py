@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shardgrade import submission
 from shardgrade.submission import Notebook, Submission, Ungradable
-from shardlab import lessons
+from shardlab.notebook import lessons
 
 OURS = ".shardlab"  # in a working folder: the points, and which files we wrote
 

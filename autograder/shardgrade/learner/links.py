@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from shardgrade.learner import pages, start_page, updates
 from shardgrade.learner.folder import Folder
-from shardlab import lessons, reference
+from shardlab.notebook import lessons, reference
 
 
 @dataclass(frozen=True)

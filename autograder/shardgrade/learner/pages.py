@@ -8,7 +8,7 @@ from contextlib import suppress
 from shardgrade.classroom.files import write_atomically
 from shardgrade.learner import start_page
 from shardgrade.learner.folder import OURS, Folder, write_beside
-from shardlab import reference
+from shardlab.notebook import reference
 
 
 def refresh(folder: Folder) -> list[str]:

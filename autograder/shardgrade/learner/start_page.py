@@ -8,7 +8,7 @@ from shardgrade import markup
 from shardgrade.learner import points
 from shardgrade.learner.folder import Copy, Folder, is_exam
 from shardgrade.submission import Notebook
-from shardlab import lessons, reference
+from shardlab.notebook import lessons, reference
 
 PLACE = "<!-- In a working folder, the learner's progress stands here. -->"
 UPDATE = "#update"  # on a link to a lesson: in Lab, this adds its new release beside the old

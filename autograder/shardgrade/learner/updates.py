@@ -13,8 +13,8 @@ from shardgrade.classroom.files import write_atomically
 from shardgrade.learner import points
 from shardgrade.learner.folder import Copy, Folder, write_beside
 from shardgrade.submission import Text
-from shardlab import lessons
-from shardlab.statements import DEFINITIONS, binds_and_reads, text_of
+from shardlab.notebook import lessons
+from shardlab.notebook.statements import DEFINITIONS, binds_and_reads, text_of
 
 
 def update(folder: Folder, copy: Copy, inline_figures: bool = False) -> Path:

@@ -9,7 +9,7 @@ from shardgrade.problems import families, hunts, quantities
 from shardgrade.problems.expressions import NotAQuantity
 from shardgrade.problems.problem import LETTERS, BugHunt, Calculation, MultipleChoice, Problem
 from shardgrade.report import Report, Verdict
-from shardlab.ranks.starter import Nursery
+from shardlab.ranks.starter import ForkServer
 
 _CLOSE = 5  # tolerances
 _UNIT_FACTORS = [1000.0**power for power in (-4, -3, -2, -1, 1, 2)]
@@ -105,16 +105,20 @@ def _symptom(report: Report) -> str:
 
 
 def mark_program(
-    name: str, problem: BugHunt, answer: PackedAnswer, nursery: Nursery, secret: int | None = None
+    name: str,
+    problem: BugHunt,
+    answer: PackedAnswer,
+    fork_server: ForkServer,
+    secret: int | None = None,
 ) -> Report:
     """If it fails exactly as one of the hunt's faults does, a note names that fault."""
     hunt = families.hunt_of(problem.family)
     check = hunt.check(name, problem.setting)
-    report = judge(check, answer, nursery, secret)
+    report = judge(check, answer, fork_server, secret)
     symptom = _symptom(report)
     for pitfall in hunt.pitfalls if symptom else ():
         faulty = PackedAnswer.of(name, hunts.compiled(hunt.source(problem.setting, pitfall)))
-        if _symptom(judge(check, faulty, nursery, secret)) == symptom:
+        if _symptom(judge(check, faulty, fork_server, secret)) == symptom:
             note = f"The failure looks like that of a program in which {pitfall.effect}."
             return replace(report, notes=(note, *report.notes))
     return report

@@ -28,9 +28,9 @@ from shardgrade.problems.problem import (
     from_data,
 )
 from shardgrade.report import Report
-from shardlab import lessons
 from shardlab.errors import InputError
-from shardlab.ranks.starter import warm_nursery
+from shardlab.notebook import lessons
+from shardlab.ranks.starter import warm_fork_server
 
 _INTRODUCTION = """\
 # Practice for {lessons}
@@ -104,11 +104,11 @@ class Practice:
             raise InputError(f"There is no {name!r} here: choose from {', '.join(self._problems)}.")
         problem, packed = self._problems[name], PackedAnswer.of(name, answer)
         if isinstance(problem, BugHunt):
-            with warm_nursery() as nursery:
+            with warm_fork_server() as fork_server:
                 if _is_untouched(name, problem, answer):  # show how it fails, but not why
                     check = families.hunt_of(problem.family).check(name, problem.setting)
-                    return judge(check, packed, nursery)
-                report = marking.mark_program(name, problem, packed, nursery)
+                    return judge(check, packed, fork_server)
+                report = marking.mark_program(name, problem, packed, fork_server)
         else:
             assert isinstance(problem, (Calculation, MultipleChoice))
             report = marking.mark_stated(name, problem, packed)

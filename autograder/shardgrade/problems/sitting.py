@@ -13,7 +13,7 @@ from shardgrade.problems.expressions import NotAQuantity
 from shardgrade.problems.problem import BugHunt, Calculation, MultipleChoice, Problem
 from shardgrade.report import Report
 from shardlab.errors import InputError
-from shardlab.ranks.starter import warm_nursery
+from shardlab.ranks.starter import warm_fork_server
 
 Form = Any  # a calculation's measure, a choice's number of options, or a hunt's name and setting
 
@@ -48,8 +48,8 @@ def checker(**forms: Form) -> Callable[[str, Any], Report | None]:
         if not isinstance(form, tuple):
             print(_read_back(name, packed.stated, form))
             return None
-        with warm_nursery() as nursery:
-            report = judge(families.hunt_of(form[0]).check(name, form[1]), packed, nursery)
+        with warm_fork_server() as fork_server:
+            report = judge(families.hunt_of(form[0]).check(name, form[1]), packed, fork_server)
         # The referee's further lines point to the fault, and often give its cure.
         verdicts = (replace(v, detail=v.detail.partition("\n")[0]) for v in report.verdicts)
         return replace(report, verdicts=tuple(verdicts))

@@ -2,7 +2,7 @@
 
 import argparse
 
-from shardlab.ranks.devices import Wish
+from shardlab.ranks.devices import DeviceRequest
 
 
 def add(parser: argparse.ArgumentParser) -> "argparse._ActionsContainer":
@@ -17,5 +17,5 @@ def add(parser: argparse.ArgumentParser) -> "argparse._ActionsContainer":
     return flags
 
 
-def wish(args: argparse.Namespace) -> Wish:
-    return Wish.of("gloo" if args.cpu else None, args.share_gpu)
+def device_request(args: argparse.Namespace) -> DeviceRequest:
+    return DeviceRequest.of("gloo" if args.cpu else None, args.share_gpu)

@@ -16,12 +16,11 @@ import psutil
 import torch
 
 from shardlab.cli import device_flags
+from shardlab.doctor import full, schemes
+from shardlab.doctor.series import Outcome
 from shardlab.errors import InputError
-from shardlab.proof import full
-from shardlab.proof.series import Outcome
-from shardlab.ranks import RankError, cards, slurm
-from shardlab.ranks.devices import Wish, choose
-from shardlab.train import doctor
+from shardlab.ranks import RankError, gpu_probe, slurm
+from shardlab.ranks.devices import DeviceRequest, choose
 
 _COLUMNS = {"scheme": 22, "ranks": 5, "backend": 7, "error": 8, "result": 6}  # and their widths
 
@@ -44,7 +43,7 @@ def _version(package: str) -> str:
 
 
 def _machine() -> dict[str, str]:
-    usable, problem = cards.here()
+    usable, problem = gpu_probe.here()
     with warnings.catch_warnings(action="ignore"):  # of the unusable ones, which `problem` names
         gpus = [torch.cuda.get_device_properties(index) for index in usable]
     names = ", ".join(f"{gpu.name} ({gpu.total_memory / 2**30:.0f} GiB)" for gpu in gpus)
@@ -75,25 +74,29 @@ def _header(columns: dict[str, int]) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    start, wish = time.monotonic(), device_flags.wish(args)
-    if wish.backend != "gloo" and slurm.on_login_node():
+    start, device_request = time.monotonic(), device_flags.device_request(args)
+    if device_request.backend != "gloo" and slurm.on_login_node():
         raise InputError("this is the login node: run `srun --nodes=1 --ntasks=1 shardlab doctor`")
-    gpus = 0 if wish.backend == "gloo" else len(cards.here().usable)
-    if wish.share_gpu or wish.backend == "nccl":
-        choose(1, wish)  # refuses where there is no GPU
-    wish = replace(wish, share_gpu=wish.share_gpu or args.full) if gpus else Wish("gloo")
+    gpus = 0 if device_request.backend == "gloo" else len(gpu_probe.here().usable)
+    if device_request.share_gpu or device_request.backend == "nccl":
+        choose(1, device_request)  # refuses where there is no GPU
+    device_request = (
+        replace(device_request, share_gpu=device_request.share_gpu or args.full)
+        if gpus
+        else DeviceRequest("gloo")
+    )
 
     for name, value in _machine().items():
         print(f"- {name}: {value}")
     troubles = _report_links(gpus)
-    if wish.share_gpu:
+    if device_request.share_gpu:
         print("- where ranks outnumber GPUs they share them, which shows correctness and not speed")
     elif gpus == 1:
         print("- several ranks run on the CPU: --share-gpu tries them on the GPU, over NCCL")
     if args.full:
-        failed = _report_in_full(wish, start, troubles)
+        failed = _report_in_full(device_request, start, troubles)
     else:
-        _report_schemes(gpus, wish.share_gpu, troubles)
+        _report_schemes(gpus, device_request.share_gpu, troubles)
         failed = False
     for name, trouble in troubles.items():
         without_paths = re.sub(r"(?<![\w/])/(?:[^\s/]+/)+", "", trouble)
@@ -104,7 +107,7 @@ def run(args: argparse.Namespace) -> int:
 def _report_links(gpus: int) -> dict[str, str]:
     ranks, backend, troubles = max(2, gpus), "nccl" if gpus > 1 else "gloo", {}
     try:
-        latency, bandwidth = doctor.measure_links(ranks, backend)
+        latency, bandwidth = schemes.measure_links(ranks, backend)
         speed = f"latency {1e6 * latency:,.0f} µs, bandwidth {bandwidth / 1e9:,.1f} GB/s"
     except RankError as error:
         speed, troubles["all-reduce"] = "FAILED", str(error)
@@ -115,24 +118,28 @@ def _report_links(gpus: int) -> dict[str, str]:
 def _report_schemes(gpus: int, share_gpu: bool, troubles: dict[str, str]) -> None:
     print()
     _header(_COLUMNS)
-    for name, (_, layout) in doctor.CASES.items():
+    for name, (_, layout) in schemes.CASES.items():
         backend = "nccl" if gpus >= layout.ranks or share_gpu else "gloo"
-        distance, trouble = doctor.try_case(name, backend, share_gpu)
+        distance, trouble = schemes.try_case(name, backend, share_gpu)
         shown = "" if distance is None else f"{distance:.1e}"
         _row([name, layout.ranks, backend, shown, "FAILED" if trouble else "ok"], _COLUMNS.values())
         if trouble:
             troubles[name] = trouble
-    print(f"\nerror: relative to one process, in loss and gradient norm over {doctor.STEPS} steps.")
+    print(
+        f"\nerror: relative to one process, in loss and gradient norm over {schemes.STEPS} steps."
+    )
 
 
-def _report_in_full(wish: Wish, start: float, troubles: dict[str, str]) -> bool:
+def _report_in_full(device_request: DeviceRequest, start: float, troubles: dict[str, str]) -> bool:
     def progress(outcome: Outcome) -> None:
         print(f"{time.monotonic() - start:4.0f} s  {outcome.task.name}", file=sys.stderr)
 
-    on_gpu = wish.backend != "gloo"
-    has_bf16 = not on_gpu or torch.cuda.get_device_capability(cards.here().usable[0])[0] >= 8
+    on_gpu = device_request.backend != "gloo"
+    has_bf16 = not on_gpu or torch.cuda.get_device_capability(gpu_probe.here().usable[0])[0] >= 8
     print(f"- everything below ran over {'NCCL' if on_gpu else 'gloo, on the CPU'}", flush=True)
-    tables = full.prove(wish, "bf16" if has_bf16 else "fp16", start + full.SECONDS, progress)
+    tables = full.prove(
+        device_request, "bf16" if has_bf16 else "fp16", start + full.SECONDS, progress
+    )
     for title, rows in tables.items():
         names = ("what", "ranks", "found", "result")
         widths = [max(len(str(cell)) for cell in column) for column in zip(names, *rows)]

@@ -6,8 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from shardlab import lessons
 from shardlab.errors import InputError
+from shardlab.notebook import lessons
 
 LAB = lessons.ROOT / "autograder" / "lab"  # its README says what this does to Jupyter
 

@@ -20,7 +20,7 @@ from shardlab.errors import InputError
 from shardlab.model import PRESETS
 from shardlab.parallel.precision import DTYPES
 from shardlab.ranks import RankError, Run, init, slurm, torchrun
-from shardlab.ranks.devices import Wish, join
+from shardlab.ranks.devices import DeviceRequest, join
 from shardlab.ranks.elastic import Flags
 from shardlab.trace import stopwatch
 from shardlab.train import checkpoint, stopping
@@ -143,7 +143,7 @@ def run(args: argparse.Namespace) -> int:
         values = {field.name: vars(args).get(field.name) for field in fields(kind)}
         return {name: value for name, value in values.items() if value is not None}
 
-    wish = device_flags.wish(args)
+    device_request = device_flags.device_request(args)
     values = {flag: getattr(args, flag[2:].replace("-", "_")) for flag in TORCHRUN_FLAGS}
     flags = [f"{flag}={value}" for flag, value in values.items() if value is not None]
     if args.trace:
@@ -181,9 +181,11 @@ def run(args: argparse.Namespace) -> int:
         try:
             is_alone = layout.ranks == 1 and not (flags or args.trace or slurm.on_login_node())
             if is_rank or is_alone:
-                summary = _train_here(job, wish, progress.step)
+                summary = _train_here(job, device_request, progress.step)
             else:
-                launched = _train_under_torchrun(job, flags, wish, progress, bool(args.trace))
+                launched = _train_under_torchrun(
+                    job, flags, device_request, progress, bool(args.trace)
+                )
                 summary = launched.results[0]
         except RankError as error:
             tracing.write(error.trace, args.trace)
@@ -240,8 +242,10 @@ class _Progress:
             tqdm.write(f"[rank {rank}] {text}")
 
 
-def _train_here(job: TrainingJob, wish: Wish, report: Callable[[dict], object]) -> Summary:
-    device = join(wish)
+def _train_here(
+    job: TrainingJob, device_request: DeviceRequest, report: Callable[[dict], object]
+) -> Summary:
+    device = join(device_request)
     try:
         summary = train(job, device, report)
     except InputError as error:
@@ -254,7 +258,11 @@ def _train_here(job: TrainingJob, wish: Wish, report: Callable[[dict], object]) 
 
 
 def _train_under_torchrun(
-    job: TrainingJob, flags: list[str], wish: Wish, progress: _Progress, traced: bool
+    job: TrainingJob,
+    flags: list[str],
+    device_request: DeviceRequest,
+    progress: _Progress,
+    traced: bool,
 ) -> Run:
     stop_file = job.folder.path / f".stop-{secrets.token_hex(4)}"
 
@@ -272,8 +280,8 @@ def _train_under_torchrun(
                 ranks=job.layout.ranks,
                 flags=flags,
                 on_output=progress.line,
-                backend=wish.backend,
-                share_gpu=wish.share_gpu,
+                backend=device_request.backend,
+                share_gpu=device_request.share_gpu,
                 referee=traced,
                 memory=False,
             )

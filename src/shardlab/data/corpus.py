@@ -14,7 +14,6 @@ from torch.distributed import ProcessGroup
 from shardlab.data.order import sample
 from shardlab.data.store import token_dtype
 from shardlab.model import IGNORE
-from shardlab.renamed import moved
 
 Span = tuple[int, int]  # where some tokens start and stop in the file
 
@@ -127,14 +126,3 @@ def document_ends(path: Path, vocab: int) -> np.ndarray:
 
 def _length(path: Path, vocab: int) -> int:
     return path.stat().st_size // token_dtype(vocab).itemsize
-
-
-__getattr__ = moved(
-    __name__,
-    END_OF_TEXT="shardlab.data.vocabulary:END_OF_TEXT",
-    read_tokenizer="shardlab.data.vocabulary:read_tokenizer",
-    byte_tokenizer="shardlab.data.vocabulary:byte_tokenizer",
-    tokens_name="shardlab.data.store:tokens_name",
-    encode="shardlab.data.released:encode",
-    write_tokens="shardlab.data.released:write_tokens",
-)

@@ -19,7 +19,7 @@ from shardlab.ranks.limits import wall_clock
 from shardlab.ranks.outcome import unpickled
 from shardlab.ranks.output import Output
 from shardlab.ranks.packing import pack_call
-from shardlab.ranks.starter import warm_nursery
+from shardlab.ranks.starter import warm_fork_server
 from shardlab.ranks.supervisor import LaunchRequest
 
 __all__ = ["Emulation", "emulate", "emulate_here", "parse_cluster"]
@@ -75,8 +75,8 @@ def emulate(
     job = LaunchRequest(pack_call(roles.direct, order), 1, "gloo", referee=False, joined=False)
     warm = [*_WARM, *(name for name in ("shardlab.train",) if name in sys.modules)]
     limit = wall_clock(timeout and timeout + _GRACE)
-    with warm_nursery() as nursery:
-        run = forked.fork(job, nursery, rank_environment("gloo", 1), limit, preload=warm)
+    with warm_fork_server() as fork_server:
+        run = forked.fork(job, fork_server, rank_environment("gloo", 1), limit, preload=warm)
     (cast,) = unpickled(run).results
     if isinstance(cast, InputError):
         raise cast

@@ -22,7 +22,7 @@ from torch.distributed import ProcessGroup
 from shardlab.errors import InputError
 from shardlab.model import Attention, causal_attention
 from shardlab.parallel.all_to_all import all_to_all
-from shardlab.parallel.plans import (
+from shardlab.parallel.engine.plans import (
     Part,
     Plan,
     find_parts,
@@ -30,9 +30,9 @@ from shardlab.parallel.plans import (
     require_roles,
     warn_of_unknown_layers,
 )
+from shardlab.parallel.engine.slicing import require_ranks_divide, separate_dropout
+from shardlab.parallel.engine.slicing import zigzag as zigzag
 from shardlab.parallel.ring import ring_attention as ring_attention
-from shardlab.parallel.slicing import require_ranks_divide, separate_dropout
-from shardlab.parallel.slicing import zigzag as zigzag
 
 
 def cut_batch(

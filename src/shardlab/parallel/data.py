@@ -12,10 +12,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardlab.model import IGNORE
-from shardlab.parallel.buckets import BUCKET_BYTES, Bucket, Buckets, Group, Wait, fill_buckets
-from shardlab.parallel.replicas import Groups, Replicas
-from shardlab.parallel.replicas import broadcast_state as broadcast_state
-from shardlab.renamed import moved
+from shardlab.parallel.engine.buckets import (
+    BUCKET_BYTES,
+    Bucket,
+    Buckets,
+    Group,
+    Wait,
+    fill_buckets,
+)
+from shardlab.parallel.engine.replicas import Groups, Replicas
+from shardlab.parallel.engine.replicas import broadcast_state as broadcast_state
 
 
 def count_tokens(targets: Tensor, group: Group = None) -> Tensor:
@@ -68,8 +74,3 @@ class DataParallel(Replicas):
         for param in bucket.params:
             self._move_to_slot(param)
         return dist.all_reduce(self._buffers[bucket], group=bucket.group, async_op=True).wait
-
-
-__getattr__ = moved(
-    __name__, sample="shardlab.data.order:sample", shuffled="shardlab.data.order:shuffled"
-)

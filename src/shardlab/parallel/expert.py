@@ -16,9 +16,9 @@ from torch.distributed import ProcessGroup
 from shardlab.errors import InputError
 from shardlab.model import Dispatcher
 from shardlab.parallel.all_to_all import all_to_all
-from shardlab.parallel.plans import Plan, find_parts, require_roles
+from shardlab.parallel.engine.plans import Plan, find_parts, require_roles
+from shardlab.parallel.engine.slicing import require_ranks_divide
 from shardlab.parallel.shards import cut_parameter
-from shardlab.parallel.slicing import require_ranks_divide
 
 
 class _WayBack(NamedTuple):

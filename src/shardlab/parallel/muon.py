@@ -23,8 +23,8 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from shardlab.errors import InputError
 from shardlab.parallel.all_to_all import all_to_all
-from shardlab.parallel.buckets import Group
-from shardlab.parallel.shard_messages import all_gather
+from shardlab.parallel.engine.buckets import Group
+from shardlab.parallel.engine.transport import all_gather
 from shardlab.parallel.shards import chunk_range, cuts
 from shardlab.torch_private import copy_each
 

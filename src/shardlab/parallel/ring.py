@@ -15,14 +15,14 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from shardlab.model import causal_attention
-from shardlab.parallel.block_attention import (
+from shardlab.parallel.engine.block_attention import (
     Documents,
     attend,
     attend_backward,
     merge_,
     widened,
 )
-from shardlab.parallel.slicing import require_length_divides, zigzag
+from shardlab.parallel.engine.slicing import require_length_divides, zigzag
 
 # Backward goes round once for each few heads, so that the blocks in flight are that much smaller.
 # Below LAP_BYTES of queries, another lap's messages would cost more than the memory is worth.

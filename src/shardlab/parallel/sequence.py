@@ -15,14 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from shardlab.parallel.engine.plan_checks import parts_to_cut
+from shardlab.parallel.engine.plans import Plan, refuse_transformers
+from shardlab.parallel.engine.slicing import require_length_divides, separate_dropout
 from shardlab.parallel.partial import declare_partial
-from shardlab.parallel.plans import Plan, refuse_transformers
 from shardlab.parallel.shards import cuts
-from shardlab.parallel.slicing import require_length_divides, separate_dropout
 from shardlab.parallel.split_backward import defer
-from shardlab.parallel.swapping import parts_to_cut
 from shardlab.parallel.tensor import Borders, swap_layers
-from shardlab.renamed import moved
 
 Pending = Callable[[], Tensor]  # call it once, to wait for a collective and take its result
 
@@ -162,6 +161,3 @@ def _own_positions(group: ProcessGroup | None, _table: nn.Module, inputs: tuple[
 def _require_even_shards(length: int, group: ProcessGroup | None) -> None:
     ranks = dist.get_world_size(group)
     require_length_divides(length, ranks, "one for each sequence-parallel rank")
-
-
-__getattr__ = moved(__name__, SequenceRegions="shardlab.parallel.released:SequenceRegions")

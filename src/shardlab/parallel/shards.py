@@ -17,7 +17,7 @@ from torch.distributed import ProcessGroup
 
 from shardlab.errors import InputError
 from shardlab.model import Weights
-from shardlab.parallel.elementwise import refuse_whole_tensor_optimizers
+from shardlab.parallel.engine.optimizer_guard import refuse_whole_tensor_optimizers
 from shardlab.torch_private import keep_labelled
 
 

@@ -19,20 +19,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from shardlab.parallel.partial import declare_partial
-from shardlab.parallel.partial import sum_partial_gradients as sum_partial_gradients
-from shardlab.parallel.plans import Part, Plan
-from shardlab.parallel.shards import cut_parameter
-from shardlab.parallel.swapping import (
+from shardlab.parallel.engine.plan_checks import (
     fused_sections,
     keeping_ties,
     parts_to_cut,
     require_one_seed,
     shared_heads,
 )
+from shardlab.parallel.engine.plans import Part, Plan
+from shardlab.parallel.partial import declare_partial
+from shardlab.parallel.partial import sum_partial_gradients as sum_partial_gradients
+from shardlab.parallel.shards import cut_parameter
 from shardlab.parallel.vocab_loss import in_own_slice, own_range
 from shardlab.parallel.vocab_loss import vocab_parallel_loss as vocab_parallel_loss
-from shardlab.renamed import moved
 from shardlab.torch_private import has_hooks
 
 
@@ -238,12 +237,3 @@ def _make_one_region(mixture: Any, borders: Borders) -> None:
     mixture.register_forward_hook(region.after)
     # Every rank finds the whole balancing loss, and their gradients will be summed.
     mixture.balance_copies = dist.get_world_size(borders.group)
-
-
-__getattr__ = moved(
-    __name__,
-    PLAN="shardlab.parallel.released:PLAN",
-    Regions="shardlab.parallel.released:Regions",
-    mark_partial="shardlab.parallel.partial:mark_partial",
-    sum_marked="shardlab.parallel.partial:sum_marked",
-)

@@ -14,11 +14,18 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from shardlab.parallel.buckets import BUCKET_BYTES, Bucket, Buckets, Group, Wait, fill_buckets
 from shardlab.parallel.data import DataParallel
+from shardlab.parallel.engine.buckets import (
+    BUCKET_BYTES,
+    Bucket,
+    Buckets,
+    Group,
+    Wait,
+    fill_buckets,
+)
+from shardlab.parallel.engine.replicas import Groups, Replicas
+from shardlab.parallel.engine.transport import all_gather, reduce_scatter
 from shardlab.parallel.partial import sum_together
-from shardlab.parallel.replicas import Groups, Replicas
-from shardlab.parallel.shard_messages import all_gather, reduce_scatter
 from shardlab.parallel.shards import cuts
 from shardlab.parallel.zero3 import Zero3 as Zero3
 from shardlab.parallel.zero3 import hollow as hollow

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from shardlab.errors import InputError
-from shardlab.parallel.absent import Wholes, serve_state_dict
-from shardlab.parallel.buckets import Bucket, Buckets, Group, fill_buckets
-from shardlab.parallel.replicas import Groups, Replicas
+from shardlab.parallel.engine.buckets import Bucket, Buckets, Group, fill_buckets
+from shardlab.parallel.engine.replicas import Groups, Replicas
+from shardlab.parallel.engine.unsharded import Wholes, serve_state_dict
 from shardlab.torch_private import tree_leaves
 
 

@@ -11,10 +11,7 @@ from shardlab.hardware import Constants as Constants
 from shardlab.model import Config
 from shardlab.planner.models import MAX_SEQ
 from shardlab.planner.sizes import Sizes
-from shardlab.renamed import moved
 from shardlab.train.counts import Counts
-
-__getattr__ = moved(__name__, GPUS="shardlab.hardware:GPUS", MAX_GPUS="shardlab.hardware:MAX_GPUS")
 
 # In "fp8", the blocks' matrix products take inputs that are cast to FP8. All else is as in "bf16".
 PRECISIONS = ("fp32", "bf16", "fp16", "fp8")

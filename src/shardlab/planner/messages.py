@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from shardlab.parallel.buckets import BUCKET_BYTES
+from shardlab.parallel.engine.buckets import BUCKET_BYTES
 from shardlab.planner.job import Job
 from shardlab.planner.share import Share, StageLayers
 from shardlab.train.layout import Layout

@@ -6,10 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from shardlab.planner.job import Job
-from shardlab.renamed import moved
 from shardlab.train.layout import Layout
-
-__getattr__ = moved(__name__, Stage="shardlab.planner.share:StageLayers")
 
 FP32 = 4  # bytes
 

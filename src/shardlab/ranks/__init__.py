@@ -1,6 +1,6 @@
 """Starting ranks: `launch` forks warm ones, and `torchrun` starts them as a cluster would.
 
-Either way the processes belong to a `nursery`, each runs `rank`, and a `supervisor` in the
+Either way the processes belong to a `fork_server`, each runs `rank`, and a `supervisor` in the
 caller's process listens to them until all have returned or one cause of failure is known.
 """
 

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from shardlab.errors import InputError
-from shardlab.ranks import cards, slurm
+from shardlab.ranks import gpu_probe, slurm
 from shardlab.ranks.starter import python_environment
 from shardlab.torch_private import world_backend
 
@@ -36,12 +36,12 @@ join_instead: Callable[[], torch.device] | None = None  # set on an emulated ran
 
 def gpus() -> int:
     """The GPUs that NCCL can use here."""
-    return len(cards.here().usable)
+    return len(gpu_probe.here().usable)
 
 
 def usable_gpus() -> list[int]:
     """The usable GPUs' device numbers. Says what is wrong with any other GPU of this machine."""
-    usable, problem = cards.here()
+    usable, problem = gpu_probe.here()
     if problem:
         print(problem)
     return list(usable)
@@ -62,7 +62,7 @@ def pick_ranks(otherwise: int = 2, *, fits: Callable[[int], bool] = lambda ranks
 
 
 @dataclass(frozen=True)
-class Wish:
+class DeviceRequest:
     """Where the user wants the ranks: as a flag or an argument says, or else as the environment."""
 
     backend: str | None = None
@@ -91,15 +91,15 @@ class Choice(NamedTuple):
     notice: str = ""  # what the user must be told
 
 
-def choose(local_ranks: int, wish: Wish) -> Choice:
+def choose(local_ranks: int, device_request: DeviceRequest) -> Choice:
     """The backend for that many ranks on this machine."""
-    if wish.backend == "gloo":
+    if device_request.backend == "gloo":
         return Choice("gloo")
-    usable, problem = cards.here()
+    usable, problem = gpu_probe.here()
     count = len(usable)
     if count >= local_ranks:
         return Choice("nccl", problem)
-    if count and wish.share_gpu:
+    if count and device_request.share_gpu:
         return Choice(
             "nccl",
             f"{local_ranks} ranks share {count} GPU{'s' * (count > 1)} over NCCL. They take turns, "
@@ -110,8 +110,8 @@ def choose(local_ranks: int, wish: Wish) -> Choice:
     )
     shortage = f"{problem} {need} and torch can use {count}".strip()
     share = "--share-gpu (share_gpu=True in Python)"
-    if wish.demands_gpus:
-        asked = wish.backend == "nccl" or wish.share_gpu
+    if device_request.demands_gpus:
+        asked = device_request.backend == "nccl" or device_request.share_gpu
         where = "" if asked else " of those that Slurm gave this job"
         fixes = f"use fewer ranks, or {share}, or " if count else "use "
         raise InputError(f"{shortage}{where}: {fixes}--cpu (backend='gloo').")
@@ -130,7 +130,7 @@ def announced(choice: Choice, say: Callable[[str], object] = print) -> str:
 
 def choose_backend(local_ranks: int, wanted: str | None = None, quiet: bool = False) -> str:
     """As `choose`, saying so when GPUs go unused."""
-    choice = choose(local_ranks, Wish.of(wanted))
+    choice = choose(local_ranks, DeviceRequest.of(wanted))
     return choice.backend if quiet else announced(choice)
 
 
@@ -165,10 +165,10 @@ def init() -> torch.device:
             "shardlab.init() runs on a rank: call it in a %%torchrun cell, in a function given to "
             "shardlab.launch, or in a script started by torchrun."
         )
-    return join(Wish.of())
+    return join(DeviceRequest.of())
 
 
-def join(wish: Wish) -> torch.device:
+def join(device_request: DeviceRequest) -> torch.device:
     """Make the default group. A process that no launcher started is a world of one."""
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -178,13 +178,13 @@ def join(wish: Wish) -> torch.device:
         store = next(dist.rendezvous("env://"))[0]
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         options["store"] = store = dist.PrefixStore(f"shardlab/{attempt}/{next(_joins)}", store)
-        choice, speaks = _agree(store, rank, ranks, local_ranks, wish), local_rank == 0
+        choice, speaks = _agree(store, rank, ranks, local_ranks, device_request), local_rank == 0
     else:
         for variable in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
             os.environ.setdefault(variable, LOOPBACK)
         if "RANK" not in os.environ:
             options["store"] = dist.HashStore()
-        choice = choose(local_ranks, wish)
+        choice = choose(local_ranks, device_request)
         speaks = local_rank == 0 and "SHARDLAB_ANNOUNCED" not in os.environ
     if speaks:
         announced(choice)
@@ -192,7 +192,7 @@ def join(wish: Wish) -> torch.device:
         dist.init_process_group("gloo", **options)
         return torch.device("cpu")
 
-    usable = cards.here().usable
+    usable = gpu_probe.here().usable
     device = torch.device("cuda", usable[local_rank % len(usable)])
     if len(usable) < local_ranks:
         os.environ.update(_ONLY_SOCKETS, NCCL_HOSTID=f"{_OWN_HOST}{rank}")
@@ -212,14 +212,16 @@ def shares_a_gpu() -> bool:
     return os.environ.get("NCCL_HOSTID", "").startswith(_OWN_HOST)
 
 
-def _agree(store: dist.Store, rank: int, ranks: int, local_ranks: int, wish: Wish) -> Choice:
+def _agree(
+    store: dist.Store, rank: int, ranks: int, local_ranks: int, device_request: DeviceRequest
+) -> Choice:
     """One backend for all nodes, or one error on all. Nodes that differed would wait for ever."""
     node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
     try:
-        backend, notice = choose(local_ranks, wish)
+        backend, notice = choose(local_ranks, device_request)
     except InputError as error:
         backend, notice = "", str(error)
-    insists = backend == "nccl" and wish.demands_gpus
+    insists = backend == "nccl" and device_request.demands_gpus
     store.set(f"choice/{rank}", json.dumps([node, backend, notice, insists]))
     votes = [json.loads(vote) for vote in store.multi_get([f"choice/{r}" for r in range(ranks)])]
     for name, their_backend, their_notice, _ in votes:

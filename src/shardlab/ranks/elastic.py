@@ -8,18 +8,15 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from shardlab.errors import InputError
-from shardlab.ranks import cards, slurm
-from shardlab.ranks.devices import Wish, announced, choose, gpus, rank_environment
+from shardlab.ranks import gpu_probe, slurm
+from shardlab.ranks.devices import DeviceRequest, announced, choose, gpus, rank_environment
 from shardlab.ranks.forked import MAX_RANKS, RANK_MODULE
 from shardlab.ranks.limits import wall_clock
 from shardlab.ranks.outcome import Run, unpickled
 from shardlab.ranks.output import OnOutput
 from shardlab.ranks.packing import pack_call
-from shardlab.ranks.starter import warm_nursery
+from shardlab.ranks.starter import warm_fork_server
 from shardlab.ranks.supervisor import LaunchRequest, Supervisor
-from shardlab.renamed import moved
-
-__getattr__ = moved(__name__, run_node="shardlab.ranks.released:run_node")
 
 OWN_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # goes with `private_meeting`
 _COUNTED: dict[str, Callable[[], int]] = {
@@ -58,7 +55,9 @@ class Flags:
 
     def ranks_here(self) -> int:
         if self.per_node == "gpu" and not gpus():
-            problem = cards.here().problem or "Give a number of ranks, which can run on the CPU."
+            problem = (
+                gpu_probe.here().problem or "Give a number of ranks, which can run on the CPU."
+            )
             raise InputError(f"--nproc-per-node gpu finds no GPU that torch can use. {problem}")
         count = _COUNTED[self.per_node]() if self.per_node in _COUNTED else self.per_node
         return _as_ranks(str(count))
@@ -93,7 +92,7 @@ class Order:
     packed: bytes
     flags: Flags
     ranks: int | None  # of all nodes, where the caller needs that many
-    wish: Wish
+    device_request: DeviceRequest
     referee: bool
     timeout: float | None
     memory: bool = True
@@ -127,13 +126,13 @@ def torchrun(
     call started: this node's, or under Slurm every node's. Without `memory` the referee
     measures none, and then costs an operator nothing.
     """
-    parsed, wish = Flags.parse(flags), Wish.of(backend, share_gpu)
+    parsed, device_request = Flags.parse(flags), DeviceRequest.of(backend, share_gpu)
     can_meet = parsed.given("--rdzv-endpoint", "--master-addr")
     # In a Slurm allocation, unless the flags name a meeting place, we start the other nodes too.
     allocated = 0 if can_meet or parsed.given("--standalone") else slurm.nodes()
     if ranks:
         parsed = parsed.for_ranks(ranks, allocated)
-    order = Order(pack_call(fn, args), parsed, ranks, wish, referee, timeout, memory)
+    order = Order(pack_call(fn, args), parsed, ranks, device_request, referee, timeout, memory)
     if (allocated and parsed.given("--nnodes")) or (slurm.on_login_node() and not can_meet):
         return unpickled(slurm.run_on_nodes(parsed.nodes, order, on_output))
     if parsed.nodes > 1 and not can_meet:
@@ -158,21 +157,21 @@ def run_share(
     order: Order, on_output: OnOutput | None, say: Callable[[str], object] = print
 ) -> Run:
     """Run this node's share of a job. Its results are left in bytes."""
-    flags, wish = order.flags, order.wish
+    flags, device_request = order.flags, order.device_request
     if order.ranks:
         flags.require_total(order.ranks)
     ranks, one_node, limit = flags.ranks_here(), flags.nodes == 1, wall_clock(order.timeout)
-    backend = announced(choose(ranks, wish), say) if one_node else wish.backend
+    backend = announced(choose(ranks, device_request), say) if one_node else device_request.backend
     referee = order.referee and one_node
     job = LaunchRequest(
         order.packed, ranks, backend or "", referee, False, one_node, memory=order.memory
     )
-    environment = rank_environment(backend, ranks, one_node, wish.share_gpu)
+    environment = rank_environment(backend, ranks, one_node, device_request.share_gpu)
     environment["PYTHONSAFEPATH"] = "1"
     with (
-        warm_nursery() as nursery,
-        nursery.run_folder() as folder,
-        Supervisor(job, nursery, folder, on_output) as supervisor,
+        warm_fork_server() as fork_server,
+        fork_server.run_folder() as folder,
+        Supervisor(job, fork_server, folder, on_output) as supervisor,
     ):
         # Our count goes last, and so wins: torchrun's count of "gpu" would include unusable GPUs.
         words = [f"--log-dir={folder}", *flags.words, f"--nproc-per-node={ranks}"]
@@ -181,7 +180,7 @@ def run_share(
             words += [f"--{name}={value}" for name, value in private_meeting(folder).items()]
             environment |= OWN_STORE
         command = [sys.executable, "-m", "torch.distributed.run", *words, "-m", RANK_MODULE]
-        nursery.start(folder, [{}], environment, [*command, str(folder)])
+        fork_server.start(folder, [{}], environment, [*command, str(folder)])
         run = supervisor.watch(limit)
         supervisor.dismiss(60 if one_node else 600)  # torchrun waits for the other nodes
         return run

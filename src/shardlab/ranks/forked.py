@@ -7,12 +7,12 @@ from typing import Any
 
 from shardlab.errors import InputError
 from shardlab.ranks import slurm
-from shardlab.ranks.devices import Wish, announced, choose, rank_environment
+from shardlab.ranks.devices import DeviceRequest, announced, choose, rank_environment
 from shardlab.ranks.limits import Limit, wall_clock
 from shardlab.ranks.outcome import Run, unpickled
 from shardlab.ranks.output import OnOutput
 from shardlab.ranks.packing import pack_call
-from shardlab.ranks.starter import Nursery, warm_nursery
+from shardlab.ranks.starter import ForkServer, warm_fork_server
 from shardlab.ranks.supervisor import LaunchRequest, Supervisor
 
 MAX_RANKS = 64
@@ -46,16 +46,18 @@ def launch(
     """
     if not isinstance(ranks, int) or not 1 <= ranks <= MAX_RANKS:
         raise InputError(f"ranks must be a whole number from 1 to {MAX_RANKS}, not {ranks!r}.")
-    limit, wish = wall_clock(timeout), Wish.of(backend, share_gpu)
-    if wish.backend != "gloo" and slurm.on_login_node() and any(slurm.node_cards()):
+    limit, device_request = wall_clock(timeout), DeviceRequest.of(backend, share_gpu)
+    if device_request.backend != "gloo" and slurm.on_login_node() and any(slurm.node_cards()):
         raise InputError(
             "launch runs on this machine, and the allocation's GPUs are on another: use %%torchrun "
             "or shardlab.ranks.torchrun, start Python under srun, or pass backend='gloo'."
         )
-    job = LaunchRequest(pack_call(fn, args), ranks, announced(choose(ranks, wish)), referee)
-    environment = rank_environment(job.backend, ranks, share_gpu=wish.share_gpu)
-    with warm_nursery() as nursery:
-        return unpickled(fork(job, nursery, environment, limit))
+    job = LaunchRequest(
+        pack_call(fn, args), ranks, announced(choose(ranks, device_request)), referee
+    )
+    environment = rank_environment(job.backend, ranks, share_gpu=device_request.share_gpu)
+    with warm_fork_server() as fork_server:
+        return unpickled(fork(job, fork_server, environment, limit))
 
 
 def must_spawn(backend: str) -> bool:
@@ -67,7 +69,7 @@ def must_spawn(backend: str) -> bool:
 
 def fork(
     job: LaunchRequest,
-    nursery: Nursery,
+    fork_server: ForkServer,
     environment: dict[str, str],
     limit: Limit,
     on_output: OnOutput | None = None,
@@ -77,11 +79,14 @@ def fork(
     size = str(job.ranks)
     environment = environment | {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     processes = [{"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(job.ranks)]
-    with nursery.run_folder() as folder, Supervisor(job, nursery, folder, on_output) as supervisor:
+    with (
+        fork_server.run_folder() as folder,
+        Supervisor(job, fork_server, folder, on_output) as supervisor,
+    ):
         if must_spawn(job.backend):
             command = [sys.executable, "-P", "-m", RANK_MODULE, str(folder)]
-            nursery.start(folder, processes, environment, command)
+            fork_server.start(folder, processes, environment, command)
         else:
             used = [name for name in WARM_IF_USED if name in sys.modules]
-            nursery.start(folder, processes, environment, preload=[*preload, *used])
+            fork_server.start(folder, processes, environment, preload=[*preload, *used])
         return supervisor.watch(limit)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import psutil
 
 from shardlab.errors import InputError
-from shardlab.ranks.starter import Nursery
+from shardlab.ranks.starter import ForkServer
 
 
 class ResourceLimit(NamedTuple):
@@ -46,8 +46,10 @@ class Budget:
 
     PERIOD = 0.2
 
-    def __init__(self, nursery: Nursery, seconds: float, memory: int, processes: int) -> None:
-        self.nursery = nursery
+    def __init__(
+        self, fork_server: ForkServer, seconds: float, memory: int, processes: int
+    ) -> None:
+        self.fork_server = fork_server
         self.seconds, self.memory, self.processes = seconds, memory, processes
         self._used: dict[int, float] = {}
         self._idle = 0.0
@@ -58,7 +60,7 @@ class Budget:
             return None
         self._looked = time.monotonic()
         before, memory, busy = sum(self._used.values()), 0, False
-        processes = self.nursery.descendants()
+        processes = self.fork_server.descendants()
         if len(processes) > self.processes:
             return ResourceLimit(f"the limit of {self.processes} processes")
         for process in processes:

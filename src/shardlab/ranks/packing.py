@@ -14,9 +14,8 @@ from typing import Any
 import cloudpickle
 import torch
 
-from shardlab.errors import InputError
+from shardlab.errors import PLACEHOLDER, InputError
 from shardlab.ranks import decorated
-from shardlab.statements import PLACEHOLDER
 from shardlab.torch_private import storage_on_cpu
 from shardlab.trace.lines import CELL_NAMES
 

@@ -16,12 +16,12 @@ from pathlib import Path
 import psutil
 
 from shardlab.errors import InputError
-from shardlab.ranks import cards, causes
-from shardlab.ranks.devices import LOOPBACK, Wish
+from shardlab.ranks import causes, gpu_probe
+from shardlab.ranks.devices import LOOPBACK, DeviceRequest
 from shardlab.ranks.elastic import OWN_STORE, Flags, private_meeting
 from shardlab.ranks.limits import ResourceLimit, wall_clock
 from shardlab.ranks.outcome import RankError, Run
-from shardlab.ranks.starter import Nursery, python_environment
+from shardlab.ranks.starter import ForkServer, python_environment
 from shardlab.ranks.supervisor import LaunchRequest, Supervisor
 
 STALL = 60.0  # seconds without a call, while a rank waits, before the user is told where they are
@@ -71,9 +71,9 @@ class ScriptRun:
 
     def _why_no_gpus(self, cpu: bool) -> str:
         """Empty if every rank can have one."""
-        if cpu or Wish.of().backend == "gloo":
+        if cpu or DeviceRequest.of().backend == "gloo":
             return "The GPUs are turned off" if cpu else "No GPU is visible"
-        usable, problem = cards.here()
+        usable, problem = gpu_probe.here()
         if len(usable) >= self.ranks:
             return ""
         if usable or problem:
@@ -119,20 +119,20 @@ class ScriptRun:
         """Raises `RankError` if the script fails or hangs, or a signal ends it."""
         terminal = [os.dup(stream) for stream in (0, 1, 2)]
         with (
-            closing(Nursery(lend=terminal)) as nursery,
-            nursery.run_folder() as folder,
-            Supervisor(self._request(), nursery, folder, None) as supervisor,
+            closing(ForkServer(lend=terminal)) as fork_server,
+            fork_server.run_folder() as folder,
+            Supervisor(self._request(), fork_server, folder, None) as supervisor,
             self._noting_signals(),
         ):
             agent = [sys.executable, "-P", str(Path(__file__).with_name("agent.py"))]
             order = json.dumps([self._torchrun_options(folder), terminal])
-            nursery.start(folder, [{}], self._environment(), [*agent, order])
+            fork_server.start(folder, [{}], self._environment(), [*agent, order])
             try:
                 run = supervisor.watch(lambda: self._look(supervisor))
             except RankError:
                 self._pass_on(supervisor.notices, supervisor.referee.doubts.found.values())
                 if self.signal:
-                    self._forward_signal(nursery, supervisor)
+                    self._forward_signal(fork_server, supervisor)
                 raise
             finally:
                 self.trace_is_cut = supervisor.referee.trace_is_cut
@@ -175,9 +175,9 @@ class ScriptRun:
             for number, handler in zip(_SIGNALS, before):
                 signal.signal(number, handler)
 
-    def _forward_signal(self, nursery: Nursery, supervisor: Supervisor) -> None:
+    def _forward_signal(self, fork_server: ForkServer, supervisor: Supervisor) -> None:
         """A script may save a checkpoint when it is told to stop, so it gets the time for that."""
-        for torchrun in nursery.descendants()[:1]:
+        for torchrun in fork_server.descendants()[:1]:
             with suppress(psutil.Error):
                 torchrun.send_signal(signal.SIGTERM)
         supervisor.dismiss(GRACE)

@@ -20,13 +20,10 @@ from dataclasses import replace
 from typing import Any
 
 from shardlab.errors import InputError
-from shardlab.ranks import cards
+from shardlab.ranks import gpu_probe
 from shardlab.ranks.outcome import RankError, Run
 from shardlab.ranks.output import OnOutput, Output
 from shardlab.ranks.starter import python_environment
-from shardlab.renamed import moved
-
-__getattr__ = moved(__name__, run="shardlab.ranks.released:run")
 
 _PIECE = 800  # srun keeps a task's line whole only up to about a kilobyte
 # srun reads these variables as flags. They describe the job's tasks, but our task is a whole node.
@@ -61,9 +58,9 @@ def gave_gpus() -> bool:
     return bool(nodes()) and any(os.environ.get(name) for name in names)
 
 
-def node_cards() -> cards.Cards:
+def node_cards() -> gpu_probe.Cards:
     """The GPUs of the allocation's first node."""
-    return cards.ask(_srun(1), os.environ["SLURM_JOB_ID"])
+    return gpu_probe.ask(_srun(1), os.environ["SLURM_JOB_ID"])
 
 
 def _srun(count: int) -> tuple[str, ...]:

@@ -49,7 +49,7 @@ def main() -> None:
             tell("run", node, run)
 
     threading.Thread(target=work, daemon=True).start()
-    sys.stdin.read()  # until the launcher is done with us, or dead; our nursery then ends the ranks
+    sys.stdin.read()  # until the launcher finishes or dies; the fork server then ends the ranks
 
 
 if __name__ == "__main__":

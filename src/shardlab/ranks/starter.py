@@ -1,4 +1,4 @@
-"""Starting a nursery, the process that forks ranks, and sending it requests."""
+"""Starting a fork server, the process that forks ranks, and sending it requests."""
 
 import json
 import os
@@ -13,13 +13,13 @@ from typing import Any
 
 import psutil
 
-from shardlab import lessons
 from shardlab.errors import in_one_line
+from shardlab.notebook import lessons
 from shardlab.ranks.outcome import RankError
 
 _MAX_LINE = 1 << 16  # bytes
 
-_idle: list["Nursery"] = []
+_idle: list["ForkServer"] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
 
@@ -31,7 +31,7 @@ def python_environment() -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": os.pathsep.join(dict.fromkeys(paths))}
 
 
-class Nursery:
+class ForkServer:
     def __init__(
         self, confine: Callable[[Path], Sequence[str]] = lambda home: (), lend: Sequence[int] = ()
     ) -> None:
@@ -41,7 +41,7 @@ class Nursery:
         """
         short = len(tempfile.gettempdir()) < 60  # a socket's path has about 100 bytes
         self.home = Path(tempfile.mkdtemp(prefix="shardlab-", dir=None if short else "/tmp"))
-        script = Path(__file__).with_name("nursery.py")
+        script = Path(__file__).with_name("fork_server.py")
         self.exits: dict[int, int] = {}  # by the order in which the processes were asked for
         self._text = b""
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
@@ -64,7 +64,7 @@ class Nursery:
         return self._process.poll() is None and self.home.exists()
 
     def descendants(self) -> list[psutil.Process]:
-        """What the nursery has started. It and its sandbox are no part of a run's costs."""
+        """What the fork server has started. It and its sandbox are no part of a run's costs."""
         try:
             process = psutil.Process(self._process.pid)
             while self._sandbox and process.cmdline()[0] != sys.executable:
@@ -74,7 +74,7 @@ class Nursery:
             return []
 
     def listen(self) -> list[str]:
-        """Wait for the nursery's next events. Exit codes go to `exits`; the rest is returned."""
+        """Wait for the next events. Exit codes go to `exits`, and the rest is returned."""
         data = os.read(self.fileno(), _MAX_LINE)
         if not data:
             self._errors.seek(0)
@@ -88,14 +88,14 @@ class Nursery:
 
     def _order(self, order: Any, reply: str) -> None:
         assert self._process.stdin
-        with suppress(BrokenPipeError):  # the nursery has died, which `listen` reports
+        with suppress(BrokenPipeError):  # the fork server has died, which `listen` reports
             self._process.stdin.write(json.dumps(order).encode() + b"\n")
             self._process.stdin.flush()
         try:
             while reply not in self.listen():
                 pass
         except BaseException:
-            # The reply is still unread, so this nursery cannot take another request.
+            # The reply is still unread, so this fork server cannot take another request.
             self.close()
             raise
 
@@ -143,18 +143,18 @@ class Nursery:
 
 
 @contextmanager
-def warm_nursery() -> Iterator[Nursery]:
-    """The nursery that the last run left, or a new one if that is busy or dead."""
+def warm_fork_server() -> Iterator[ForkServer]:
+    """The fork server that the last run left, or a new one if that is busy or dead."""
     try:
-        nursery = _idle.pop()
+        fork_server = _idle.pop()
     except IndexError:
-        nursery = Nursery()
-    if not nursery.alive():
-        nursery.close()
-        nursery = Nursery()
+        fork_server = ForkServer()
+    if not fork_server.alive():
+        fork_server.close()
+        fork_server = ForkServer()
     try:
-        yield nursery
+        yield fork_server
     except KeyboardInterrupt as stop:
         raise in_one_line(stop) from None
     finally:
-        _idle.append(nursery)
+        _idle.append(fork_server)

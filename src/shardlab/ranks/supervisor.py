@@ -19,8 +19,7 @@ from shardlab.ranks.limits import Limit, ResourceLimit
 from shardlab.ranks.link import DELAY
 from shardlab.ranks.outcome import ErrorKind, Raised, RankError, Run
 from shardlab.ranks.output import OnOutput, Output
-from shardlab.ranks.starter import Nursery
-from shardlab.renamed import moved
+from shardlab.ranks.starter import ForkServer
 from shardlab.trace import diagnosis, referee
 from shardlab.trace.record import Line
 from shardlab.trace.referee import Referee
@@ -31,8 +30,6 @@ MAX_RAW_BYTES = 256 * 2**20
 THREAD_PATIENCE = 10.0  # seconds that a busy thread, silent so far, gets to break a deadlock
 # Waking for each event would take a core from the ranks, so a stream of them is read in gulps.
 _STREAM_AFTER, _GULP_SECONDS = 200, 0.04
-
-__getattr__ = moved(__name__, Job=f"{__name__}:LaunchRequest")
 
 
 @dataclass(frozen=True)
@@ -80,9 +77,9 @@ class _Suspicion:
 
 class Supervisor:
     def __init__(
-        self, job: LaunchRequest, nursery: Nursery, folder: Path, on_output: OnOutput | None
+        self, job: LaunchRequest, fork_server: ForkServer, folder: Path, on_output: OnOutput | None
     ) -> None:
-        self.job, self.nursery, self.folder = job, nursery, folder
+        self.job, self.fork_server, self.folder = job, fork_server, folder
         limit = MAX_RAW_BYTES if job.raw else float("inf")
         self.ranks = [Rank(number, wire.Reader(limit)) for number in range(job.ranks)]
         self.referee = Referee(job.ranks, judging=job.referee, strict=not job.script)
@@ -98,7 +95,7 @@ class Supervisor:
         listener.bind(str(folder / "socket"))
         listener.listen(2 * job.ranks)
         self._selector.register(listener, selectors.EVENT_READ, self._accept)
-        self._selector.register(nursery, selectors.EVENT_READ, lambda _: nursery.listen())
+        self._selector.register(fork_server, selectors.EVENT_READ, lambda _: fork_server.listen())
 
     def __enter__(self) -> "Supervisor":
         return self
@@ -152,7 +149,7 @@ class Supervisor:
     def dismiss(self, seconds: float) -> None:
         """Let the ranks exit as a script would, and wait for what was started to end."""
         self._tell("dismissed")
-        self._listen_until(lambda: bool(self.nursery.exits), seconds)
+        self._listen_until(lambda: bool(self.fork_server.exits), seconds)
 
     def _listen(self, seconds: float) -> bool:
         ready = self._selector.select(seconds)
@@ -247,7 +244,7 @@ class Supervisor:
                         rank.last_events.append(event[1] if event[0] == "fault" else event[0])
 
     def _troubled(self) -> bool:
-        failed = any(rank.error or rank.lost for rank in self.ranks) or self.nursery.exits
+        failed = any(rank.error or rank.lost for rank in self.ranks) or self.fork_server.exits
         judge = self.referee
         return bool(judge.mistake() or failed or judge.abandonment() or self._is_deadlocked())
 
@@ -295,7 +292,7 @@ class Supervisor:
         self._listen_until(self._has_a_cause, 2)
         if mistake := self.referee.mistake():
             return self._error("misuse", mistake)
-        if any(rank.lost for rank in self.ranks) or self.nursery.exits:
+        if any(rank.lost for rank in self.ranks) or self.fork_server.exits:
             return self._crash()
         errors = [rank.error for rank in self.ranks if rank.error]
         own = [error for error in errors if not causes.is_a_lost_peer(error.text)]
@@ -312,19 +309,21 @@ class Supervisor:
 
     def _has_a_cause(self) -> bool:
         own = any(rank.error and not causes.is_a_lost_peer(rank.error.text) for rank in self.ranks)
-        has_crashed = any(rank.lost for rank in self.ranks) or self.nursery.exits
+        has_crashed = any(rank.lost for rank in self.ranks) or self.fork_server.exits
         return bool(own or has_crashed or self.referee.mistake() or self.referee.hang())
 
     def _crash(self) -> RankError:
-        self._listen_until(lambda: bool(self.nursery.exits), 0.5)
+        self._listen_until(lambda: bool(self.fork_server.exits), 0.5)
         log = os.pread(self._log, 1 << 16, 0).decode(errors="replace")
         lost = [index for index, rank in enumerate(self.ranks) if rank.lost]
         if not lost:
             return self._error("launcher", causes.never_started(log))
-        first = next((index for index in self.nursery.exits if index in lost), lost[0])
+        first = next((index for index in self.fork_server.exits if index in lost), lost[0])
         index, code = causes.reported_by_torchrun(log) or (first, None)
-        if self.job.joined:  # the rank is the nursery's own child, so the nursery has its exit code
-            code = self.nursery.exits.get(index)
+        if (
+            self.job.joined
+        ):  # the rank is the fork server's own child, so the fork server has its exit code
+            code = self.fork_server.exits.get(index)
         text = causes.crash(self.ranks[index].number, code)
         if code == -signal.SIGABRT and self.referee.awaited():  # as NCCL's watchdog ends a rank
             text += diagnosis.awaited(self.referee.awaited(), len(self.ranks), with_lines=True)

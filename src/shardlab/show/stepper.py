@@ -8,7 +8,6 @@ import ipywidgets
 import torch
 import torch.distributed as dist
 
-from shardlab.renamed import moved
 from shardlab.schedule import Action, Costs, Schedule, simulate
 from shardlab.show.style import (
     ACTIVATIONS,
@@ -23,10 +22,6 @@ from shardlab.show.style import (
     tint,
 )
 from shardlab.show.widgets import explorer
-
-__getattr__ = moved(
-    __name__, Call="shardlab.show.stepper:MegatronCall", Moment="shardlab.show.stepper:Snapshot"
-)
 
 _TIME = {"forward_step": 1, "backward_step": 2}
 _PASS_COLORS = {"forward_step": FORWARD, "backward_step": BACKWARD}

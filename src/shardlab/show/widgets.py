@@ -9,7 +9,7 @@ from typing import Any
 import ipywidgets
 
 from shardlab.errors import InputError
-from shardlab.reference import PACKAGE
+from shardlab.notebook.reference import PACKAGE
 from shardlab.show.style import Picture
 
 _LABEL_STYLE = {"description_width": "8.5em"}

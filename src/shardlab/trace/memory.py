@@ -6,10 +6,6 @@ from functools import partial
 
 from torch import UntypedStorage
 
-from shardlab.renamed import moved
-
-__getattr__ = moved(__name__, Memory="shardlab.trace.memory:MemoryMeter")
-
 MAX_SAMPLES = 4096
 
 

@@ -16,16 +16,12 @@ from shardlab.data.vocabulary import Vocabulary
 from shardlab.errors import InputError
 from shardlab.model import PRESETS, Config, huggingface
 from shardlab.parallel.precision import DTYPES
-from shardlab.renamed import moved
 from shardlab.train import checkpoint
 from shardlab.train.checkpoint import Progress
 from shardlab.train.inputs import Files, readable, tokens_of
 from shardlab.train.layout import Layout
 from shardlab.train.optimizers import require_served
 from shardlab.train.room import MOST_TOKENS
-
-__getattr__ = moved(__name__, Job="shardlab.train.job:TrainingJob")
-
 
 _LEAST = {
     "lr": 0,

@@ -10,8 +10,8 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from shardlab.errors import InputError
 from shardlab.model import Config
+from shardlab.parallel.engine.slicing import require_length_divides, require_ranks_divide
 from shardlab.parallel.partition import check_balance, even_balance
-from shardlab.parallel.slicing import require_length_divides, require_ranks_divide
 from shardlab.schedule import GENERATORS, Schedule, load
 
 

@@ -8,8 +8,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardlab.errors import InputError
+from shardlab.parallel.engine.plans import find_parts
 from shardlab.parallel.muon import ShardedMuon
-from shardlab.parallel.plans import find_parts
 from shardlab.train.layout import Layout
 
 OPTIMIZERS = ("adamw", "muon")

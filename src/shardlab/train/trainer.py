@@ -30,16 +30,17 @@ from shardlab.model import (
     token_loss,
 )
 from shardlab.model.seams import asks_for
-from shardlab.parallel.buckets import Group
 from shardlab.parallel.clipping import clip_factor, squared_norm
 from shardlab.parallel.context import apply_context_parallel, cut_batch
 from shardlab.parallel.copies import Copies, sum_copies
 from shardlab.parallel.data import count_tokens
+from shardlab.parallel.engine.buckets import Group
+from shardlab.parallel.engine.plans import find_parts, require_roles
+from shardlab.parallel.engine.replicas import Replicas
 from shardlab.parallel.expert import apply_expert_parallel
 from shardlab.parallel.partial import sum_marked
 from shardlab.parallel.partition import cut
 from shardlab.parallel.pipeline import Pipeline
-from shardlab.parallel.plans import find_parts, require_roles
 from shardlab.parallel.precision import (
     DTYPES,
     LossScale,
@@ -47,7 +48,6 @@ from shardlab.parallel.precision import (
     accumulate_in_fp32,
     is_emulated,
 )
-from shardlab.parallel.replicas import Replicas
 from shardlab.parallel.sequence import apply_sequence_parallel
 from shardlab.parallel.shards import piece_of, set_data
 from shardlab.parallel.tensor import apply_tensor_parallel, vocab_parallel_loss

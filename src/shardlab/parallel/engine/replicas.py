@@ -18,7 +18,7 @@ from contextlib import contextmanager
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from shardlab.parallel.buckets import Bucket, Buckets, Group
+from shardlab.parallel.engine.buckets import Bucket, Buckets, Group
 
 Groups = Mapping[Tensor, Group] | None
 

@@ -5,9 +5,9 @@ import time
 import pytest
 import torch.distributed as dist
 
-from shardlab.proof import series
-from shardlab.proof.series import Task, run_series
-from shardlab.ranks.devices import Wish
+from shardlab.doctor import series
+from shardlab.doctor.series import Task, run_series
+from shardlab.ranks.devices import DeviceRequest
 
 
 def fails_on_one_rank():
@@ -27,7 +27,7 @@ def test_each_task_gets_its_own_outcome(shared, monkeypatch):
         Task("last", 2, dist.get_rank),
     ]
     told = []
-    three, first, raises, hangs, last = run_series(tasks, Wish("gloo"), tell=told.append)
+    three, first, raises, hangs, last = run_series(tasks, DeviceRequest("gloo"), tell=told.append)
     assert sorted(outcome.task.name for outcome in told) == sorted(task.name for task in tasks)
     assert three.results == {0: 3, 1: 3, 2: 3} and first.results == last.results == {0: 0, 1: 1}
     assert "Rank 0 raised ZeroDivisionError" in raises.error and "about to" in raises.lines
@@ -37,5 +37,5 @@ def test_each_task_gets_its_own_outcome(shared, monkeypatch):
 
 def test_what_the_deadline_cuts_off_is_late_and_neither_passed_nor_failed():
     tasks = [Task(name, 1, lambda: time.sleep(600), seconds=600) for name in "ab"]
-    outcomes = run_series(tasks, Wish("gloo"), deadline=time.monotonic() + 2)
+    outcomes = run_series(tasks, DeviceRequest("gloo"), deadline=time.monotonic() + 2)
     assert [(o.late, o.hung, o.error, o.results) for o in outcomes] == [(True, False, "", {})] * 2

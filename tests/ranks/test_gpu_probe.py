@@ -4,8 +4,8 @@ import pytest
 
 import shardlab
 from shardlab.errors import InputError
-from shardlab.ranks import cards
-from shardlab.ranks.devices import Wish, choose
+from shardlab.ranks import gpu_probe
+from shardlab.ranks.devices import DeviceRequest, choose
 
 
 @pytest.mark.parametrize(
@@ -18,13 +18,15 @@ from shardlab.ranks.devices import Wish, choose
     ],
 )
 def test_kernels_run_on_later_gpus_of_their_generation_and_ptx_on_any(built, works, does_not):
-    assert [sm for sm in works + does_not if cards.has_kernels(built, sm)] == works
+    assert [sm for sm in works + does_not if gpu_probe.has_kernels(built, sm)] == works
 
 
 @pytest.fixture
 def has(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    return lambda n: monkeypatch.setattr(cards, "here", lambda: cards.Cards(tuple(range(n))))
+    return lambda n: monkeypatch.setattr(
+        gpu_probe, "here", lambda: gpu_probe.Cards(tuple(range(n)))
+    )
 
 
 @pytest.mark.parametrize(("gpus", "ranks"), [(0, 3), (1, 3), (2, 2), (5, 4), (7, 6), (8, 8)])
@@ -36,13 +38,16 @@ def test_a_cell_takes_the_most_gpus_that_fit_and_says_so(gpus, ranks, has, capsy
 
 def test_an_allocation_with_gpus_uses_the_cpu_only_when_asked(has, monkeypatch):
     has(1)
-    assert choose(2, Wish.of()).backend == "gloo"
+    assert choose(2, DeviceRequest.of()).backend == "gloo"
     for name, value in {"SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "0", "SLURMD_NODENAME": "a"}.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(InputError, match="Slurm gave this job: use fewer ranks, or --share-gpu"):
-        choose(2, Wish.of())
-    assert choose(2, Wish.of("gloo")) == ("gloo", "")
+        choose(2, DeviceRequest.of())
+    assert choose(2, DeviceRequest.of("gloo")) == ("gloo", "")
     monkeypatch.setenv("SHARDLAB_SHARE_GPU", "1")
-    assert choose(2, Wish.of()).backend == "nccl" and choose(2, Wish.of("gloo")).backend == "gloo"
+    assert (
+        choose(2, DeviceRequest.of()).backend == "nccl"
+        and choose(2, DeviceRequest.of("gloo")).backend == "gloo"
+    )
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert choose(2, Wish.of()) == ("gloo", "")
+    assert choose(2, DeviceRequest.of()) == ("gloo", "")

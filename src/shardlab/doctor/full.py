@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardlab.doctor import cells, schemes, speed, timeline, values
+from shardlab.doctor.rules import RULES
+from shardlab.doctor.series import Outcome, Task, run_series
 from shardlab.parallel.precision import DTYPES
-from shardlab.proof import cells, speed, timeline, values
-from shardlab.proof.rules import RULES
-from shardlab.proof.series import Outcome, Task, run_series
 from shardlab.ranks import RankError, launch
-from shardlab.ranks.devices import Wish, choose
-from shardlab.train import doctor
+from shardlab.ranks.devices import DeviceRequest, choose
 
 SECONDS = 450  # for all the tasks, which leaves half a minute of the eight to start and to end
 HANG_SECONDS = 5  # that a broken rule gets, beyond three times what its kept form took
@@ -50,11 +49,11 @@ def _ring_within(limit: float, results: list[Any]) -> tuple[str, str]:
 
 
 def _value_checks(half: str, folder: Path) -> Iterator[Check]:
-    cases = [(name, precision) for precision in ("fp32", half) for name in doctor.CASES]
+    cases = [(name, precision) for precision in ("fp32", half) for name in schemes.CASES]
     if half != "fp16":  # which alone scales the loss
         cases.append(("ZeRO-2", "fp16"))
     for name, precision in cases:
-        dtype, (config, layout) = DTYPES[precision], doctor.CASES[name]
+        dtype, (config, layout) = DTYPES[precision], schemes.CASES[name]
         task = Task(f"{name}, {precision}", layout.ranks, partial(values.scheme, name, dtype))
         yield task, partial(_within, values.tolerance(dtype, experts=bool(config.experts)))
     for precision in "fp32", half:
@@ -125,10 +124,13 @@ def _broken_row(outcome: Outcome) -> Row:
     return Row(name, ranks, f"kept: finishes; broken: {found}", OK)
 
 
-def _timeline_row(wish: Wish, deadline: float) -> Row:
+def _timeline_row(device_request: DeviceRequest, deadline: float) -> Row:
     if (seconds := min(60, deadline - time.monotonic())) <= 0:
         return Row("timeline", 2, "", LATE)
-    where: dict[str, Any] = {"backend": choose(2, wish).backend, "share_gpu": wish.share_gpu}
+    where: dict[str, Any] = {
+        "backend": choose(2, device_request).backend,
+        "share_gpu": device_request.share_gpu,
+    }
     try:
         with redirect_stdout(io.StringIO()):
             trouble = timeline.fault(
@@ -140,11 +142,11 @@ def _timeline_row(wish: Wish, deadline: float) -> Row:
 
 
 def prove(
-    wish: Wish, half: str, deadline: float, tell: Callable[[Outcome], object]
+    device_request: DeviceRequest, half: str, deadline: float, tell: Callable[[Outcome], object]
 ) -> dict[str, list[Row]]:
     """The report's tables, by title. `half` is the 16-bit format that the devices compute in."""
-    on_gpu = choose(1, wish).backend == "nccl"
-    timeline_row = _timeline_row(wish, deadline)
+    on_gpu = choose(1, device_request).backend == "nccl"
+    timeline_row = _timeline_row(device_request, deadline)
     with tempfile.TemporaryDirectory() as folder:
         parts = {
             "values": list(_value_checks(half, Path(folder, "checkpoints"))),
@@ -153,7 +155,7 @@ def prove(
             "cells": list(_cell_checks()),
         }
         tasks = [task for checks in parts.values() for task, _ in checks]
-        outcomes = dict(zip(tasks, run_series(tasks, wish, deadline, tell)))
+        outcomes = dict(zip(tasks, run_series(tasks, device_request, deadline, tell)))
     rows = {
         part: [_row(outcomes[task], judge) for task, judge in checks]
         for part, checks in parts.items()
@@ -170,7 +172,9 @@ def prove(
         for (task, _), row in zip(parts["rules"], rows["rules"])
         if row.result == OK
     ]
-    tried = {o.task.name: _broken_row(o) for o in run_series(broken, wish, deadline, tell)}
+    tried = {
+        o.task.name: _broken_row(o) for o in run_series(broken, device_request, deadline, tell)
+    }
     return {
         "Against one process in fp32 on the CPU": [*rows["values"], timeline_row],
         f"A step beside a plain PyTorch loop; the goal is {speed.GOAL:+.0%}": rows["speed"],

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from shardlab.errors import InputError
-from shardlab.parallel.plans import Part, unplanned
+from shardlab.parallel.engine.plans import Part, unplanned
 from shardlab.parallel.shards import shares_of, take
 
 _Example = tuple[Callable[[], object], dict[str, Tensor]]

@@ -5,11 +5,12 @@ from functools import partial
 import pytest
 import torch
 
-from shardlab import launch, lessons
+from shardlab import launch
 from shardlab.cli import main
-from shardlab.proof import cells, full, timeline, values
-from shardlab.proof.rules import RULES
-from shardlab.train import doctor, trainer
+from shardlab.doctor import cells, full, schemes, timeline, values
+from shardlab.doctor.rules import RULES
+from shardlab.notebook import lessons
+from shardlab.train import trainer
 from tests.support import ROOT
 
 
@@ -57,7 +58,7 @@ def test_the_report_says_what_did_not_run_and_fails_when_out_of_time(monkeypatch
     monkeypatch.setattr(cells, "solved", partial(list))
     assert main(["doctor", "--full", "--cpu"]) == 1
     report = capsys.readouterr().out
-    assert "| ok" not in report and report.count("| OUT OF TIME") > 2 * len(doctor.CASES)
+    assert "| ok" not in report and report.count("| OUT OF TIME") > 2 * len(schemes.CASES)
     assert "only in a checkout" in report and "they need a GPU" in report
 
 

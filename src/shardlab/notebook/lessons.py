@@ -9,8 +9,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from shardlab import reference
-from shardlab.statements import TEXT_PLACEHOLDER
+from shardlab.notebook import reference
+from shardlab.notebook.statements import TEXT_PLACEHOLDER
 
 IN_CHECKOUT, ROOT = reference.IN_CHECKOUT, reference.ROOT
 WORKING_FOLDER = ROOT / "work" if IN_CHECKOUT else Path("shardlab-work")  # unless one is named

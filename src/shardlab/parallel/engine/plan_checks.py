@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from shardlab.errors import InputError
-from shardlab.parallel.plans import (
+from shardlab.parallel.engine.plan_trial import verify_plan
+from shardlab.parallel.engine.plans import (
     COLUMN_ROLES,
     Part,
     Plan,
@@ -24,9 +25,8 @@ from shardlab.parallel.plans import (
     unplanned,
     warn_of_unknown_layers,
 )
+from shardlab.parallel.engine.slicing import layers, require_ranks_divide
 from shardlab.parallel.shards import chunk_range, cuts, shares_of
-from shardlab.parallel.slicing import layers, require_ranks_divide
-from shardlab.parallel.verifying import verify_plan
 
 _CUT_ON = dict.fromkeys((*COLUMN_ROLES, "vocab"), 0) | {"row": 1}  # the dimension of the weight
 

@@ -18,9 +18,9 @@ from typing import Any
 import torch
 
 import shardlab
-from shardlab import lessons
+from shardlab.notebook import lessons
+from shardlab.notebook.statements import binds_and_reads
 from shardlab.ranks.packing import register_cell
-from shardlab.statements import binds_and_reads
 
 STEPS = 2  # one to warm up, and one with the optimizer's state in memory
 _CUT = ast.parse(f"steps = min(steps, {STEPS})").body[0]

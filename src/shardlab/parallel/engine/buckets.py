@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from shardlab.parallel.shard_messages import all_gather, goes_direct, reduce_scatter
+from shardlab.parallel.engine.transport import all_gather, goes_direct, reduce_scatter
 from shardlab.parallel.shards import shard
 
 BUCKET_BYTES = 4 * 2**20

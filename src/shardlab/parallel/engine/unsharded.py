@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from shardlab.errors import InputError
-from shardlab.parallel.buckets import Bucket, Group, Wait
-from shardlab.parallel.shard_messages import all_gather
+from shardlab.parallel.engine.buckets import Bucket, Group, Wait
+from shardlab.parallel.engine.transport import all_gather
 from shardlab.parallel.shards import cuts
 
 

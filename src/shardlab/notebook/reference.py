@@ -10,7 +10,7 @@ from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
 
-PACKAGE = Path(__file__).parent
+PACKAGE = Path(__file__).parents[1]
 IN_CHECKOUT = not (PACKAGE / "course").is_dir()
 ROOT = PACKAGE.parent.parent if IN_CHECKOUT else PACKAGE / "course"
 

@@ -16,10 +16,10 @@ import torch
 import torch.distributed as dist
 
 from shardlab.ranks import RankError, clock, init
-from shardlab.ranks.devices import Wish, choose, rank_environment
+from shardlab.ranks.devices import DeviceRequest, choose, rank_environment
 from shardlab.ranks.forked import fork, must_spawn
 from shardlab.ranks.packing import pack_call
-from shardlab.ranks.starter import warm_nursery
+from shardlab.ranks.starter import warm_fork_server
 from shardlab.ranks.supervisor import LaunchRequest
 
 START_SECONDS = 120  # for the ranks to start, or to pass from one task to the next
@@ -49,19 +49,19 @@ class Outcome:
 
 def run_series(
     tasks: Sequence[Task],
-    wish: Wish,
+    device_request: DeviceRequest,
     deadline: float = math.inf,
     tell: Callable[[Outcome], object] = lambda outcome: None,
 ) -> list[Outcome]:
     """The tasks' outcomes, in their order. `tell` gets each as soon as it is known."""
-    outcomes = [Outcome(task, choose(task.ranks, wish).backend) for task in tasks]
+    outcomes = [Outcome(task, choose(task.ranks, device_request).backend) for task in tasks]
     waiting = sorted(outcomes, key=lambda outcome: outcome.task.ranks)
     while waiting and time.monotonic() < deadline:
         first = waiting[0]
         alike = [outcome for outcome in waiting if outcome.task.ranks == first.task.ranks]
         slow_start = first.backend == "nccl" or must_spawn(first.backend)
         launch = _Launch(alike if slow_start else [first], deadline, tell)
-        launch.run(wish)
+        launch.run(device_request)
         waiting = waiting[launch.finished :]
     for outcome in waiting:
         outcome.late = True
@@ -85,13 +85,13 @@ class _Launch:
     def _under_way(self) -> bool:
         return min(self._at) >= self.finished
 
-    def run(self, wish: Wish) -> None:
+    def run(self, device_request: DeviceRequest) -> None:
         packed = pack_call(_perform, ([outcome.task for outcome in self.outcomes],))
         job = LaunchRequest(packed, self.ranks, self.backend, referee=False, joined=False)
-        environment = rank_environment(self.backend, self.ranks, share_gpu=wish.share_gpu)
+        environment = rank_environment(self.backend, self.ranks, share_gpu=device_request.share_gpu)
         try:
-            with warm_nursery() as nursery:
-                fork(job, nursery, environment, self._limit, self._hear)
+            with warm_fork_server() as fork_server:
+                fork(job, fork_server, environment, self._limit, self._hear)
         except RankError as error:
             if self.finished < len(self.outcomes) and time.monotonic() < self.deadline:
                 self.outcomes[self.finished].error = str(error)

@@ -4,7 +4,6 @@ import ast
 import symtable
 from collections.abc import Iterator
 
-PLACEHOLDER = "your code here"  # an untouched exercise raises NotImplementedError with this
 TEXT_PLACEHOLDER = "*Your answer here.*"
 DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef)
 

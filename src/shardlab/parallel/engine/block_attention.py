@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
 
-from shardlab.renamed import moved
 from shardlab.torch_private import fused_attention, fused_attention_backward
 
 Documents = tuple[Tensor, Tensor] | None  # the document of each query and of each key: (batch, seq)
@@ -139,6 +138,3 @@ def merge_(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor) -> No
     share = torch.sigmoid(block_lse - lse)  # the block's part of the softmax's denominator
     out.lerp_(block_out.to(out.dtype), share[..., None])
     lse.copy_(torch.logaddexp(lse, block_lse))
-
-
-__getattr__ = moved(__name__, aten="torch:ops.aten")

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from shardlab.errors import in_one_line
-from shardlab.statements import DEFINITIONS, binds_and_reads
+from shardlab.notebook.statements import DEFINITIONS, binds_and_reads
 
 RUN_ABOVE = "Choose Run ▸ Run All Above Selected Cell, and then run this cell again."
 
