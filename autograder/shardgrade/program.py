@@ -26,8 +26,8 @@ from shardgrade.trial import TRIES, run_confined
 from shardlab.notebook.statements import DEFINITIONS, binds_and_reads
 from shardlab.ranks import RankError
 from shardlab.ranks.packing import carried, instructions, pack, register_cell
+from shardlab.ranks.request import LaunchRequest, Mode
 from shardlab.ranks.starter import ForkServer
-from shardlab.ranks.supervisor import LaunchRequest
 
 SECONDS = 20  # enough to import transformers
 MAX_TRIES = 4  # statements that may end the child; after that, only imports and definitions run
@@ -223,7 +223,7 @@ def _run(
 
     while statements:
         packed = pack((_define, (statements, exercises, rules)))
-        job = LaunchRequest(packed, 1, "gloo", referee=False, joined=False)
+        job = LaunchRequest(packed, 1, "gloo", Mode.UNTRUSTED_CALL)
         try:
             rows, errors = run_confined(fork_server, job, SECONDS, follow, [__name__]).results[0]
         except RankError as error:

@@ -17,8 +17,8 @@ from shardlab.ranks.forked import ALWAYS_WARM, fork, must_spawn
 from shardlab.ranks.limits import Budget
 from shardlab.ranks.output import OnOutput, warning_in
 from shardlab.ranks.packing import pack
+from shardlab.ranks.request import LaunchRequest, Mode
 from shardlab.ranks.starter import ForkServer
-from shardlab.ranks.supervisor import LaunchRequest
 from shardlab.torch_private import tree_map_only
 from shardlab.trace.diagnosis import table
 from shardlab.trace.referee import MAX_RECORDS
@@ -105,7 +105,8 @@ def run_confined(
         seconds += 10 * job.ranks
     budget = Budget(fork_server, seconds, child.MEMORY + (job.ranks + 1) * 2**29, MAX_PROCESSES)
     warm = [*ALWAYS_WARM, child.__name__, *preload]
-    run = fork(replace(job, raw=True), fork_server, environment, budget, on_output, warm)
+    assert job.mode.is_untrusted
+    run = fork(job, fork_server, environment, budget, on_output, warm)
     return replace(run, results=[plain.decode(result) for result in run.results])
 
 
@@ -237,12 +238,12 @@ class Trial:
         for_all = exercise.forbid, exercise.allow, launch.members
         if launch.is_alone:
             alone = pack((child.drive_alone, (driver, self._answer, *for_all[:2])))
-            job = LaunchRequest(alone, 1, "gloo", referee=False, joined=False)
+            job = LaunchRequest(alone, 1, "gloo", Mode.UNTRUSTED_CALL)
         else:
             packed = tuple(
                 pack((child.drive, (driver, self._answer, args, *for_all))) for args in launch.args
             )
-            job = LaunchRequest(packed, len(launch.args), "gloo")
+            job = LaunchRequest(packed, len(launch.args), "gloo", Mode.UNTRUSTED_LAUNCH)
         # A lesson's module is imported before the fork, so that no rank has to import it.
         preload = [driver.__module__] if driver.__module__.startswith("shardgrade.") else []
         for _ in range(TRIES):

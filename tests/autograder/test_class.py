@@ -22,7 +22,7 @@ from shardgrade.classroom.course import Course
 from shardgrade.classroom.opening import open_course
 from shardgrade.trial import run_confined
 from shardlab.ranks.packing import pack
-from shardlab.ranks.supervisor import LaunchRequest
+from shardlab.ranks.request import LaunchRequest, Mode
 from tests.autograder import LESSON, UNSAFE, blank, cell, code, save, work
 from tests.autograder.classroom import (
     WRITTEN,
@@ -245,7 +245,12 @@ def test_an_answer_is_charged_for_its_ranks_and_not_for_the_sandbox():
         charged.append(len(fork_server.descendants()))
 
     with closing(sandbox.sandboxed_fork_server()) as fork_server:
-        job = LaunchRequest(pack((lambda: print("here") or plain.encode(None), ())), 2, "gloo")
+        job = LaunchRequest(
+            pack((lambda: print("here") or plain.encode(None), ())),
+            2,
+            "gloo",
+            Mode.UNTRUSTED_LAUNCH,
+        )
         run_confined(fork_server, job, 20, note)
         assert charged[0] == 2 and fork_server.descendants() == []
 

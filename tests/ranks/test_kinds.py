@@ -17,8 +17,8 @@ from shardlab.ranks.forked import fork
 from shardlab.ranks.limits import Budget
 from shardlab.ranks.outcome import ErrorKind
 from shardlab.ranks.packing import pack_call
+from shardlab.ranks.request import LaunchRequest
 from shardlab.ranks.starter import warm_fork_server
-from shardlab.ranks.supervisor import LaunchRequest
 from tests.support import ROOT
 
 

@@ -14,8 +14,8 @@ from shardgrade.trial import run_confined
 from shardlab.errors import InputError
 from shardlab.ranks import RankError
 from shardlab.ranks.packing import pack
+from shardlab.ranks.request import LaunchRequest, Mode
 from shardlab.ranks.starter import ForkServer
-from shardlab.ranks.supervisor import LaunchRequest
 
 SCRATCH_BYTES = 256 * 2**20
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
@@ -74,7 +74,7 @@ def _look_around(private: list[str]) -> bytes:
 def confirm(fork_server: ForkServer, private: Sequence[Path]) -> None:
     """Look from the inside, where answers will run: a wrong set-up can also exit with 0."""
     packed = pack((_look_around, ([str(path) for path in private],)))
-    job = LaunchRequest(packed, 1, "gloo", referee=False, joined=False)
+    job = LaunchRequest(packed, 1, "gloo", Mode.UNTRUSTED_CALL)
     try:
         visible, network = run_confined(fork_server, job, 20, lambda *_: None).results[0]
     except RankError as error:

@@ -19,8 +19,8 @@ from shardlab.ranks import RankError, clock, init
 from shardlab.ranks.devices import DeviceRequest, choose, rank_environment
 from shardlab.ranks.forked import fork, must_spawn
 from shardlab.ranks.packing import pack_call
+from shardlab.ranks.request import LaunchRequest, Mode
 from shardlab.ranks.starter import warm_fork_server
-from shardlab.ranks.supervisor import LaunchRequest
 
 START_SECONDS = 120  # for the ranks to start, or to pass from one task to the next
 _MARK = "shardlab task "
@@ -87,7 +87,7 @@ class _Launch:
 
     def run(self, device_request: DeviceRequest) -> None:
         packed = pack_call(_perform, ([outcome.task for outcome in self.outcomes],))
-        job = LaunchRequest(packed, self.ranks, self.backend, referee=False, joined=False)
+        job = LaunchRequest(packed, self.ranks, self.backend, Mode.CALL)
         environment = rank_environment(self.backend, self.ranks, share_gpu=device_request.share_gpu)
         try:
             with warm_fork_server() as fork_server:

@@ -19,8 +19,8 @@ from shardlab.ranks.limits import wall_clock
 from shardlab.ranks.outcome import unpickled
 from shardlab.ranks.output import Output
 from shardlab.ranks.packing import pack_call
+from shardlab.ranks.request import LaunchRequest, Mode
 from shardlab.ranks.starter import warm_fork_server
-from shardlab.ranks.supervisor import LaunchRequest
 
 __all__ = ["Emulation", "emulate", "emulate_here", "parse_cluster"]
 
@@ -72,7 +72,7 @@ def emulate(
         raise InputError(f"The ranks are 0 to {cluster.gpus - 1}, so {strays[0]!r} cannot be run.")
     wall_clock(timeout)  # refuses a bad one
     order = pack_call(fn, args), cluster, steps, timeout, also, uniform
-    job = LaunchRequest(pack_call(roles.direct, order), 1, "gloo", referee=False, joined=False)
+    job = LaunchRequest(pack_call(roles.direct, order), 1, "gloo", Mode.CALL)
     warm = [*_WARM, *(name for name in ("shardlab.train",) if name in sys.modules)]
     limit = wall_clock(timeout and timeout + _GRACE)
     with warm_fork_server() as fork_server:

@@ -15,8 +15,9 @@ from shardlab.ranks.limits import wall_clock
 from shardlab.ranks.outcome import Run, unpickled
 from shardlab.ranks.output import OnOutput
 from shardlab.ranks.packing import pack_call
+from shardlab.ranks.request import LaunchRequest, Mode
 from shardlab.ranks.starter import warm_fork_server
-from shardlab.ranks.supervisor import LaunchRequest, Supervisor
+from shardlab.ranks.supervisor import Supervisor
 
 OWN_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # goes with `private_meeting`
 _COUNTED: dict[str, Callable[[], int]] = {
@@ -93,9 +94,8 @@ class Order:
     flags: Flags
     ranks: int | None  # of all nodes, where the caller needs that many
     device_request: DeviceRequest
-    referee: bool
+    mode: Mode
     timeout: float | None
-    memory: bool = True
 
 
 def _as_ranks(count: str) -> int:
@@ -132,7 +132,13 @@ def torchrun(
     allocated = 0 if can_meet or parsed.given("--standalone") else slurm.nodes()
     if ranks:
         parsed = parsed.for_ranks(ranks, allocated)
-    order = Order(pack_call(fn, args), parsed, ranks, device_request, referee, timeout, memory)
+    if parsed.nodes > 1:
+        mode = Mode.CALL_MULTI_NODE
+    elif referee:
+        mode = Mode.CALL_WITH_REFEREE if memory else Mode.CALL_WITH_REFEREE_NO_MEMORY
+    else:
+        mode = Mode.CALL
+    order = Order(pack_call(fn, args), parsed, ranks, device_request, mode, timeout)
     if (allocated and parsed.given("--nnodes")) or (slurm.on_login_node() and not can_meet):
         return unpickled(slurm.run_on_nodes(parsed.nodes, order, on_output))
     if parsed.nodes > 1 and not can_meet:
@@ -162,10 +168,7 @@ def run_share(
         flags.require_total(order.ranks)
     ranks, one_node, limit = flags.ranks_here(), flags.nodes == 1, wall_clock(order.timeout)
     backend = announced(choose(ranks, device_request), say) if one_node else device_request.backend
-    referee = order.referee and one_node
-    job = LaunchRequest(
-        order.packed, ranks, backend or "", referee, False, one_node, memory=order.memory
-    )
+    job = LaunchRequest(order.packed, ranks, backend or "", order.mode)
     environment = rank_environment(backend, ranks, one_node, device_request.share_gpu)
     environment["PYTHONSAFEPATH"] = "1"
     with (

@@ -12,8 +12,9 @@ from shardlab.ranks.limits import Limit, wall_clock
 from shardlab.ranks.outcome import Run, unpickled
 from shardlab.ranks.output import OnOutput
 from shardlab.ranks.packing import pack_call
+from shardlab.ranks.request import LaunchRequest, Mode
 from shardlab.ranks.starter import ForkServer, warm_fork_server
-from shardlab.ranks.supervisor import LaunchRequest, Supervisor
+from shardlab.ranks.supervisor import Supervisor
 
 MAX_RANKS = 64
 RANK_MODULE = "shardlab.ranks.rank"
@@ -52,9 +53,8 @@ def launch(
             "launch runs on this machine, and the allocation's GPUs are on another: use %%torchrun "
             "or shardlab.ranks.torchrun, start Python under srun, or pass backend='gloo'."
         )
-    job = LaunchRequest(
-        pack_call(fn, args), ranks, announced(choose(ranks, device_request)), referee
-    )
+    mode = Mode.LAUNCH if referee else Mode.LAUNCH_NO_REFEREE
+    job = LaunchRequest(pack_call(fn, args), ranks, announced(choose(ranks, device_request)), mode)
     environment = rank_environment(job.backend, ranks, share_gpu=device_request.share_gpu)
     with warm_fork_server() as fork_server:
         return unpickled(fork(job, fork_server, environment, limit))

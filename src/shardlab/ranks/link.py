@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from shardlab.ranks import wire
+from shardlab.ranks.request import Mode
 from shardlab.trace import hooks, lines, threads
 from shardlab.trace.recorder import Duties, Recorder
 
@@ -31,7 +32,8 @@ class Link:
         self._unsent: list[bytes] = []
         self._is_due = threading.Event()
         self._frames = wire.frames(self._socket)
-        (self.job,), self.packed = next(self._frames)
+        (mode, self.sys_path), self.packed = next(self._frames)
+        self.mode = Mode[mode]
         threading.Thread(target=self._listen, name="shardlab link", daemon=True).start()
         threading.Thread(target=self._flush_soon, name="shardlab post", daemon=True).start()
         os.register_at_fork(after_in_child=self._disown)
@@ -42,8 +44,10 @@ class Link:
         self._socket.close()
 
     def start_recorder(self) -> Recorder:
-        job = self.job
-        duties = Duties(memory=job["memory"], advice=not job["raw"], strict=not job["script"])
+        mode = self.mode
+        duties = Duties(
+            memory=mode.tracks_memory, advice=not mode.is_untrusted, strict=mode is not Mode.SCRIPT
+        )
         self.recorder = Recorder(self.record, duties)
         hooks.install(self.recorder)
         return self.recorder

@@ -24,6 +24,7 @@ import torch.distributed as dist
 from shardlab.ranks.devices import init
 from shardlab.ranks.link import Link, connect
 from shardlab.ranks.packing import pack_result, unpack
+from shardlab.ranks.request import Mode
 from shardlab.torch_private import set_env_rendezvous, world_backend
 from shardlab.trace import lines
 
@@ -65,13 +66,13 @@ def wait_for_gpu() -> None:
 
 
 def _work(link: Link) -> bytes:
-    if link.job["joined"]:
+    if link.mode.creates_group:
         init()
-    recorder = link.start_recorder() if link.job["referee"] else None
+    recorder = link.start_recorder() if link.mode.has_referee else None
     with recorder or nullcontext():
         function, args = unpack(link.packed)
         link.packed = b""
-        if link.job["joined"] and dist.get_backend() == "gloo":
+        if link.mode.creates_group and dist.get_backend() == "gloo":
             # Start together, so that the timelines line up. The backend's barrier is not recorded.
             world_backend(torch.device("cpu")).barrier().wait()
         link.record("begin", time.monotonic())
@@ -84,7 +85,7 @@ def _work(link: Link) -> bytes:
         wait_for_gpu()
         if recorder:
             recorder.finish()
-    if link.job["raw"]:
+    if link.mode.is_untrusted:
         return bytes(result)
     try:
         return pack_result(result)
@@ -95,12 +96,12 @@ def _work(link: Link) -> bytes:
 def main(folder: str) -> None:
     _redirect_output(folder)
     link = Link(folder)
-    sys.path[:], sys.argv[:] = link.job["path"], ["rank"]
+    sys.path[:], sys.argv[:] = link.sys_path, ["rank"]
     faulthandler.enable(os.open(os.path.join(folder, "log"), os.O_WRONLY | os.O_APPEND), False)
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].split(",")[0]))
     torch.default_generator.seed()  # forked ranks would all draw the same numbers
     numpy.random.seed()
-    if link.job["one_node"]:
+    if link.mode is not Mode.CALL_MULTI_NODE:
         meet_through_files(folder)
     try:
         payload = _work(link)

@@ -21,8 +21,9 @@ from shardlab.ranks.devices import LOOPBACK, DeviceRequest
 from shardlab.ranks.elastic import OWN_STORE, Flags, private_meeting
 from shardlab.ranks.limits import ResourceLimit, wall_clock
 from shardlab.ranks.outcome import RankError, Run
+from shardlab.ranks.request import LaunchRequest, Mode
 from shardlab.ranks.starter import ForkServer, python_environment
-from shardlab.ranks.supervisor import LaunchRequest, Supervisor
+from shardlab.ranks.supervisor import Supervisor
 
 STALL = 60.0  # seconds without a call, while a rank waits, before the user is told where they are
 GRACE = 30.0  # seconds that torchrun gives its ranks after a signal
@@ -98,7 +99,7 @@ class ScriptRun:
             "environment": {"MASTER_PORT": str(port)} if port else {},
         }
         backend, packed = "gloo" if self.no_gpus else "nccl", json.dumps(order).encode()
-        return LaunchRequest(packed, self.ranks, backend, joined=False, memory=False, script=True)
+        return LaunchRequest(packed, self.ranks, backend, Mode.SCRIPT)
 
     def _torchrun_options(self, folder: Path) -> dict[str, object]:
         options = self.options

@@ -14,7 +14,6 @@ from typing import Any
 import psutil
 
 from shardlab.errors import in_one_line
-from shardlab.notebook import lessons
 from shardlab.ranks.outcome import RankError
 
 _MAX_LINE = 1 << 16  # bytes
@@ -26,8 +25,9 @@ os.register_at_fork(after_in_child=_idle.clear)
 def python_environment() -> dict[str, str]:
     """Our environment, set so that a new Python finds this package even if it is not installed."""
     paths = [os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p]
-    if lessons.IN_CHECKOUT:
-        paths.insert(0, str(Path(__file__).parents[2]))
+    import_root = Path(__file__).parents[2]
+    if import_root.name not in ("site-packages", "dist-packages"):
+        paths.insert(0, str(import_root))
     return {**os.environ, "PYTHONPATH": os.pathsep.join(dict.fromkeys(paths))}
 
 

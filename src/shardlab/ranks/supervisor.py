@@ -19,6 +19,7 @@ from shardlab.ranks.limits import Limit, ResourceLimit
 from shardlab.ranks.link import DELAY
 from shardlab.ranks.outcome import ErrorKind, Raised, RankError, Run
 from shardlab.ranks.output import OnOutput, Output
+from shardlab.ranks.request import LaunchRequest, Mode
 from shardlab.ranks.starter import ForkServer
 from shardlab.trace import diagnosis, referee
 from shardlab.trace.record import Line
@@ -30,21 +31,6 @@ MAX_RAW_BYTES = 256 * 2**20
 THREAD_PATIENCE = 10.0  # seconds that a busy thread, silent so far, gets to break a deadlock
 # Waking for each event would take a core from the ranks, so a stream of them is read in gulps.
 _STREAM_AFTER, _GULP_SECONDS = 200, 0.04
-
-
-@dataclass(frozen=True)
-class LaunchRequest:
-    """What the ranks of one node are to run, and how."""
-
-    packed: bytes | tuple[bytes, ...]  # a function and its arguments; or each rank's own
-    ranks: int  # on this node
-    backend: str
-    referee: bool = True
-    joined: bool = True  # the default group is made before the function is called
-    one_node: bool = True
-    raw: bool = False  # the function returns bytes, and nothing that it sends is trusted
-    memory: bool = True  # the referee measures it, at a cost to every operator
-    script: bool = False  # `packed` is a command line, and harmless faults are only warned of
 
 
 @dataclass
@@ -80,9 +66,11 @@ class Supervisor:
         self, job: LaunchRequest, fork_server: ForkServer, folder: Path, on_output: OnOutput | None
     ) -> None:
         self.job, self.fork_server, self.folder = job, fork_server, folder
-        limit = MAX_RAW_BYTES if job.raw else float("inf")
+        limit = MAX_RAW_BYTES if job.mode.is_untrusted else float("inf")
         self.ranks = [Rank(number, wire.Reader(limit)) for number in range(job.ranks)]
-        self.referee = Referee(job.ranks, judging=job.referee, strict=not job.script)
+        self.referee = Referee(
+            job.ranks, judging=job.mode.has_referee, strict=job.mode is not Mode.SCRIPT
+        )
         self.output = Output(on_output)
         self.notices: list[str] = []  # what the ranks want the user told
         self.heard = time.monotonic()  # when a rank last reported anything
@@ -128,7 +116,7 @@ class Supervisor:
     def _finished_run(self) -> Run:
         judge = self.referee
         warnings = judge.warnings()
-        if judge.trace_is_cut and not self.job.script:
+        if judge.trace_is_cut and self.job.mode is not Mode.SCRIPT:
             warnings.append(causes.trace_is_cut(referee.MAX_RECORDS))
         results, times = [rank.result for rank in self.ranks], judge.stopwatch.times()
         return Run(results, judge.trace(), warnings, judge.stopped, judge.trace_is_cut, times)
@@ -182,11 +170,10 @@ class Supervisor:
             return
         rank.link = link
         self._selector.modify(link, selectors.EVENT_READ, partial(self._read_events, rank))
-        job = {name: value for name, value in vars(self.job).items() if name != "packed"}
         packed = self.job.packed
         own = packed if isinstance(packed, bytes) else packed[int(hello[2])]
         with suppress(OSError):  # the rank has died, which the next read will show
-            wire.send(link, [job | {"path": list(map(str, sys.path))}], own)
+            wire.send(link, [self.job.mode.name, list(map(str, sys.path))], own)
 
     def _hang_up(self, link: socket.socket) -> None:
         self._selector.unregister(link)
@@ -223,7 +210,7 @@ class Supervisor:
                 rank.where = Line.innermost(line)
             case ["threads", threads]:
                 rank.busy_threads = [Busy(*thread) for thread in threads]
-            case ["notice", text] if self.job.script:
+            case ["notice", text] if self.job.mode is Mode.SCRIPT:
                 self.notices.append(text)
             case ["error", name, text, frames, details]:
                 lines = tuple(Line(*map(str, frame)) for frame in frames)
@@ -238,7 +225,7 @@ class Supervisor:
             case _:
                 if event == ["return"]:
                     rank.result = payload
-                if self.job.referee:
+                if self.job.mode.has_referee:
                     self.referee.see(rank.number, event)
                     if rank.number in self.referee.faults and len(rank.last_events) < 100:
                         rank.last_events.append(event[1] if event[0] == "fault" else event[0])
@@ -321,7 +308,7 @@ class Supervisor:
         first = next((index for index in self.fork_server.exits if index in lost), lost[0])
         index, code = causes.reported_by_torchrun(log) or (first, None)
         if (
-            self.job.joined
+            self.job.mode.creates_group
         ):  # the rank is the fork server's own child, so the fork server has its exit code
             code = self.fork_server.exits.get(index)
         text = causes.crash(self.ranks[index].number, code)
