@@ -11,23 +11,21 @@ from IPython import get_ipython
 from shardgrade import program
 from shardgrade.catalogue import find
 from shardgrade.learner.folder import Folder, nearest
-from shardgrade.program import CellStatement
 from shardgrade.submission import Submission
 from shardlab.errors import InputError, in_one_line
-from shardlab.notebook.statements import text_of
-
-
-def _text(statement: CellStatement) -> str:
-    return text_of(ast.parse(statement.source).body[statement.index], statement.source)
 
 
 def source_of(work: Submission, names: list[str], known: set[str]) -> str:
-    """Those answers and all that they use, but for the imports of names that are `known`."""
+    """Return the source of these answers and all that they use. Imports of `known` are left out."""
     needed = program.needed_by(work, names)
-    lacking = {name for statement in needed for name in statement.reads} - known
+    missing = {name for statement in needed for name in statement.reads} - known
     imports = ast.Import, ast.ImportFrom
-    statements = [s for s in needed if s.kind not in imports or s.binds & lacking or not s.binds]
-    return f"# From {work.path.name}\n" + "\n\n\n".join(dict.fromkeys(map(_text, statements)))
+    texts = [
+        s.text
+        for s in needed
+        if not isinstance(s.node, imports) or s.binds & missing or not s.binds
+    ]
+    return f"# From {work.path.name}\n" + "\n\n\n".join(dict.fromkeys(texts))
 
 
 def _names(exercises: Iterable[Any]) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Variables that a lesson's demonstrations leave in the kernel, and that no answer may use.
 
-A class's grader does not run the demonstrations. So that a notebook's check gives the same score,
-it runs the answer without their variables too. Both then say where the missing variable came from.
+The grader of a class does not run the demonstrations. The check in a notebook must give the same
+score, so it hides their variables from the answer. Both explain where a missing variable came from.
 """
 
 import ast
@@ -9,16 +9,14 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cache
 from typing import Any, NamedTuple
 
 from IPython import get_ipython
-from IPython.core.inputtransformer2 import TransformerManager
 
 from shardgrade import markup
 from shardgrade.submission import resembles
 from shardlab.notebook import kernel, lessons
-from shardlab.notebook.statements import DEFINITIONS, binds_and_reads
+from shardlab.notebook.statements import Statement, valid_statements
 from shardlab.ranks.packing import PACKING_ERRORS, carried, instructions, top_name
 
 
@@ -36,22 +34,8 @@ class Variable(NamedTuple):
         )
 
 
-@cache
-def _statements(source: str) -> list[ast.stmt]:
-    with suppress(SyntaxError, ValueError, RecursionError):
-        return ast.parse(TransformerManager().transform_cell(source)).body
-    return []
-
-
-@cache
-def _binds(node: ast.stmt) -> frozenset[str]:
-    with suppress(SyntaxError, ValueError, RecursionError):  # such as `await` outside a function
-        return binds_and_reads(node, "cell")[0]
-    return frozenset()
-
-
 def _demonstrations(cells: Iterable[markup.Cell]) -> dict[str, str]:
-    """The text of each demonstration among a lesson's cells, and the heading above it."""
+    """Map the source of each demonstration cell to the heading above it."""
     found, section = {}, ""
     for cell in cells:
         if cell["cell_type"] == "markdown":
@@ -61,22 +45,18 @@ def _demonstrations(cells: Iterable[markup.Cell]) -> dict[str, str]:
     return found
 
 
-def _variable(name: str, node: ast.stmt, section: str) -> Variable:
-    return Variable(name, ast.unparse(node).splitlines()[0][:80], section)
-
-
 def variables(cells: Iterable[markup.Cell]) -> dict[str, Variable]:
-    """What a lesson's demonstrations assign. Their imports and definitions are free to use."""
+    """Find the variables that demonstrations assign. Answers may use their imports and defs."""
     found: dict[str, Variable] = {}
     for source, section in _demonstrations(cells).items():
-        for node in _statements(source):
-            for name in () if isinstance(node, DEFINITIONS) else _binds(node):
-                found.setdefault(name, _variable(name, node, section))
+        for statement in valid_statements(source):
+            for name in () if statement.is_definition else statement.binds:
+                found.setdefault(name, Variable(name, statement.first_line, section))
     return found
 
 
 def notes_on(failures: str, known: Mapping[str, Variable]) -> list[str]:
-    """What to say about each of those variables that the text of `failures` calls undefined."""
+    """Explain each variable in `known` that the text of `failures` reports as undefined."""
     missing = dict.fromkeys(re.findall(r"name '(\w+)' is not defined", failures))
     return [str(known[name]) for name in missing if name in known]
 
@@ -115,26 +95,29 @@ class InKernel:
         shell = get_ipython()
         self._history = list(shell.history_manager.input_hist_raw) if shell else []
         own = (markup.source(c) for c in cells if markup.is_setup(c) or markup.is_answer(c))
-        defined = {name for source in own for node in _statements(source) for name in _binds(node)}
-        # Those that an answer has been found to use are added to these, or replace them.
+        defined = {name for source in own for s in valid_statements(source) for name in s.binds}
+        # `hidden_from` updates this with the variables that an answer turns out to use.
         self.variables = {name: v for name, v in variables(cells).items() if name not in defined}
 
-    def _origin(self, name: str) -> tuple[ast.stmt | None, Variable | None]:
-        """The statement that last set `name`, and its description if a demonstration ran it."""
+    def _origin(self, name: str) -> tuple[Statement | None, Variable | None]:
+        """Return the statement that last set `name`, and a `Variable` if a demonstration ran it."""
         for source in reversed(self._history):
-            for node in reversed(_statements(source) if name in source else []):
-                if name in _binds(node):
-                    sections = (s for d, s in self._demonstrations.items() if resembles(d, source))
-                    section = None if isinstance(node, DEFINITIONS) else next(sections, None)
-                    return node, None if section is None else _variable(name, node, section)
+            for statement in reversed(valid_statements(source) if name in source else ()):
+                if name in statement.binds:
+                    for text, section in self._demonstrations.items():
+                        if not statement.is_definition and resembles(text, source):
+                            return statement, Variable(name, statement.first_line, section)
+                    return statement, None
         return None, None
 
     def needed_to_define(self, answer: Any) -> Variable | None:
-        """A variable whose value is already in the answer, as in a default argument."""
+        """Find a variable whose value is already part of the answer, as a default argument is."""
         pending, seen = [name for name, _ in _globals_of(answer)], set[str]()
         while pending:
-            node, variable = self._origin(pending.pop())
-            for name in {*_read_when_defined(node)} - seen if node and not variable else ():
+            statement, variable = self._origin(pending.pop())
+            if variable or not statement:
+                continue
+            for name in {*_read_when_defined(statement.node)} - seen:
                 if found := self._origin(name)[1]:
                     return found
                 seen.add(name)
@@ -143,7 +126,7 @@ class InKernel:
 
     @contextmanager
     def hidden_from(self, answer: Any) -> Iterator[None]:
-        """Inside, the demonstrations' variables that the answer uses are not defined."""
+        """Temporarily undefine the demonstrations' variables that the answer uses."""
         hidden = []
         for name, namespace in list(_globals_of(answer)):
             if name in namespace and (variable := self._origin(name)[1]):

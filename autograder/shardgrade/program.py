@@ -1,9 +1,9 @@
-"""From a submission's cells to its answers, running as little of the notebook as will do.
+"""Extracting the answers from a submitted notebook, while running as little of it as possible.
 
-The statements that may run are those of the set-up cells, the answer cells and the cells that the
-learner added, and the imports and definitions of all others. Of these, only those that an answer
-depends on do run, in a child process, with what its exercise forbids rigged. One that hangs or
-crashes is left out of a second try.
+The candidate statements are those of the set-up cells, the answer cells and the cells that the
+learner added, plus the imports and definitions of all other cells. Only the candidates that an
+answer depends on are run. They run in a child process, with the exercise's forbidden functions
+disabled. If a statement hangs or crashes the child, it is left out and the rest are run again.
 """
 
 import ast
@@ -11,11 +11,8 @@ import builtins
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from functools import cache
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-
-from IPython.core.inputtransformer2 import TransformerManager
 
 from shardgrade import child, demonstrations, markup, plain, tripwires
 from shardgrade.catalogue import find
@@ -23,7 +20,8 @@ from shardgrade.criteria import Check
 from shardgrade.judge import UNTOUCHED, PackedAnswer
 from shardgrade.submission import Submission
 from shardgrade.trial import TRIES, run_confined
-from shardlab.notebook.statements import DEFINITIONS, binds_and_reads
+from shardlab.notebook.lessons import with_current_imports
+from shardlab.notebook.statements import Statement, needed_for, parse_cell
 from shardlab.ranks import RankError
 from shardlab.ranks.packing import carried, instructions, pack, register_cell
 from shardlab.ranks.request import LaunchRequest, Mode
@@ -36,21 +34,12 @@ _MARK = "shardgrade is at statement "
 
 
 @dataclass(frozen=True, eq=False)
-class CellStatement:
-    cell: str  # "cell 7"
-    source: str  # of the whole cell
-    index: int  # in that cell. A tree is not sent to the child: a deep one cannot be pickled.
-    line: int
-    kind: type[ast.stmt]
-    binds: frozenset[str]
-    reads: frozenset[str]
-    exercises: tuple[str, ...] = ()  # those whose answer cell it is in
-    is_learners: bool = False
-    is_setup: bool = False  # from one of the released lesson's set-up cells
+class CellStatement(Statement):
+    """A statement of a submission, with the role of its cell."""
 
-    @property
-    def is_definition(self) -> bool:
-        return self.kind in DEFINITIONS
+    exercises: tuple[str, ...] = ()  # the exercises whose answer cell it is in
+    is_learners: bool = False  # the learner wrote or edited its cell
+    is_setup: bool = False  # it is from one of the released lesson's set-up cells
 
 
 Rules = tuple[tuple[str, ...], tuple[str, ...]]  # what an exercise forbids, and allows
@@ -70,37 +59,19 @@ class Answers:
     flags: list[str] = field(default_factory=list)  # for the instructor to look at
 
 
-def _statements(
-    cell: str, source: str, exercises: tuple[str, ...] = (), own: bool = False
-) -> list[CellStatement]:
-    python = _TRANSPARENT_MAGIC.sub("", source)
-    try:
-        tree = ast.parse(python)
-    except SyntaxError:  # magics and shell lines become calls, which no answer depends on
-        tree = ast.parse(python := TransformerManager().transform_cell(python))
-    return [
-        CellStatement(
-            cell,
-            python,
-            index,
-            node.lineno,
-            type(node),
-            *binds_and_reads(node, cell),
-            exercises,
-            own,
-        )
-        for index, node in enumerate(tree.body)
-    ]
+def _statements(cell: str, source: str, **role: Any) -> list[CellStatement]:
+    source = _TRANSPARENT_MAGIC.sub("", with_current_imports(source))
+    return [CellStatement(**vars(statement), **role) for statement in parse_cell(source, cell)]
 
 
 def _collect(submission: Submission, found: Answers) -> tuple[list[CellStatement], set[str]]:
-    """The statements that may run, and the names that only the withheld statements would bind."""
+    """Return the statements that may run, and the names bound by demonstrations, which may not."""
     released = [cell for cell in submission.released["cells"] if cell["cell_type"] == "code"]
     setup = [markup.source(cell) for cell in released if markup.is_setup(cell)]
     statements = [
-        replace(statement, is_setup=True)
+        statement
         for number, source in enumerate(setup, 1)
-        for statement in _statements(f"set-up {number}", source)
+        for statement in _statements(f"set-up {number}", source, is_setup=True)
     ]
     withheld: set[str] = set()
     for text in (text for text in submission.cells if text.is_code):
@@ -110,7 +81,9 @@ def _collect(submission: Submission, found: Answers) -> tuple[list[CellStatement
             continue
         own = given is None or markup.is_setup(given)
         try:
-            parsed = _statements(f"cell {text.number}", text.source, tuple(names), own)
+            parsed = _statements(
+                f"cell {text.number}", text.source, exercises=tuple(names), is_learners=own
+            )
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             what = f"cell {text.number}, line {getattr(error, 'lineno', 1)}"
             what += f": {type(error).__name__}: {getattr(error, 'msg', error)}"
@@ -129,29 +102,23 @@ def _collect(submission: Submission, found: Answers) -> tuple[list[CellStatement
 
 
 def _needed(statements: list[CellStatement], exercises: list[str]) -> list[CellStatement]:
-    """The statements that bind a name that an answer needs, or may change the learner's data."""
+    """Select the statements that these answers depend on, or that may change the learner's data."""
     plain_code = [s for s in statements if s.is_learners and not s.is_definition]
-    data = {name for s in plain_code if s.kind is ast.Assign for name in s.binds}
+    data = {name for s in plain_code if isinstance(s.node, ast.Assign) for name in s.binds}
     data -= {name for s in statements if s.is_definition for name in s.binds}
-    names = set(exercises)
-    kept = {s for s in statements if s.kind is ast.ImportFrom and not s.binds}  # import *
-    while more := {
-        s
-        for s in statements
-        if s not in kept and (s.binds & names or (s in plain_code and s.reads & names & data))
-    }:
-        kept |= more
-        names.update(*(statement.reads for statement in more))
-    return [statement for statement in statements if statement in kept]
+    may_modify = {s: s.reads & data for s in plain_code}
+    star_imports = [s for s in statements if isinstance(s.node, ast.ImportFrom) and not s.binds]
+    may_modify |= dict.fromkeys(star_imports, frozenset(exercises))  # they may bind any name
+    return needed_for(exercises, statements, may_modify=may_modify)
 
 
 def needed_by(submission: Submission, exercises: list[str]) -> list[CellStatement]:
-    """The statements that define those answers, and all that they use."""
+    """Return the statements that define these answers and everything that the answers use."""
     return _needed(_collect(submission, Answers({}))[0], exercises)
 
 
-def _lacks(value: Any) -> list[str]:
-    """The global names that `value` uses, and that nothing has defined."""
+def _undefined_names(value: Any) -> list[str]:
+    """Return the global names that `value` uses but that are not defined."""
     return sorted(
         step.argval
         for function in carried(value)
@@ -168,15 +135,13 @@ def _define(statements: list[CellStatement], exercises: list[str], rules: Rules)
     namespace: dict[str, Any] = {"__name__": "__main__"}
     answers: dict[str, tuple[PackedAnswer, list[str]]] = {}
     errors: dict[int, LeftOut] = {}
-    parse = cache(ast.parse)
 
     def run(index: int) -> None:
         statement, file = statements[index], f"<{statements[index].cell}>"
         print(f"\n{_MARK}{index}", flush=True)
         register_cell(file, statement.cell, statement.source)
         try:
-            node = parse(statement.source).body[statement.index]
-            exec(compile(ast.Module([node], []), file, "exec"), namespace)
+            exec(compile(ast.Module([statement.node], []), file, "exec"), namespace)
             errors.pop(index, None)
         except BaseException as error:
             undefined = error.name if isinstance(error, NameError) else None
@@ -185,7 +150,7 @@ def _define(statements: list[CellStatement], exercises: list[str], rules: Rules)
     def take(name: str) -> None:
         if name in namespace:
             answer = PackedAnswer.of(name, namespace[name])
-            answers[name] = answer, [] if answer.obstacle else _lacks(namespace[name])
+            answers[name] = answer, [] if answer.obstacle else _undefined_names(namespace[name])
 
     first_untrusted = sum(statement.is_setup for statement in statements)  # the set-up comes first
     for index, statement in enumerate(statements):
@@ -212,7 +177,7 @@ def _define(statements: list[CellStatement], exercises: list[str], rules: Rules)
 def _run(
     statements: list[CellStatement], exercises: list[str], rules: Rules, fork_server: ForkServer
 ) -> tuple[dict[str, Any], dict[CellStatement, LeftOut]]:
-    """What `_define` made of each answer, and why each statement that failed did."""
+    """Run `_define` in a child process. Return its answers, and why any statement failed."""
     statements, reached, kills = list(statements), 0, 0
     failed: dict[CellStatement, LeftOut] = {}
 
@@ -249,23 +214,26 @@ def _run(
 def extract(
     submission: Submission, fork_server: ForkServer, check_of: Callable[[str], Check] = find
 ) -> Answers:
+    """Define the submission's answers in a child process, and return them packed for the ranks."""
     found = Answers({})
     statements, withheld = _collect(submission, found)
-    alike: dict[Rules, list[str]] = defaultdict(list)
+    by_rules: dict[Rules, list[str]] = defaultdict(list)
     for exercise in map(check_of, submission.exercises):
-        alike[tuple(exercise.forbid), tuple(exercise.allow)].append(exercise.name)
+        by_rules[tuple(exercise.forbid), tuple(exercise.allow)].append(exercise.name)
     rows: dict[str, Any] = {}
     failed: dict[CellStatement, LeftOut] = {}
-    for rules, names in alike.items():
+    for rules, names in by_rules.items():
         defined, errors = _run(_needed(statements, names), names, rules, fork_server)
         rows |= {name: defined[name] for name in names if name in defined}
         failed |= errors
-    places = {s: f"{s.cell}, line {s.line}: {left_out.why}" for s, left_out in failed.items()}
+    places = {
+        s: f"{s.cell}, line {s.node.lineno}: {left_out.why}" for s, left_out in failed.items()
+    }
     found.repairs += [f"left out {place}" for place in places.values()]
     left_over = demonstrations.variables(submission.released["cells"])
 
     def cause_of(statement: CellStatement) -> str:
-        """The name that was missing in the first of the statements that led to this failure."""
+        """Follow a chain of NameErrors back to the name that was missing first."""
         name, seen = failed[statement].undefined, {statement}
         while earlier := next((s for s in failed if name in s.binds and s not in seen), None):
             seen.add(earlier)

@@ -16,7 +16,7 @@ from shardgrade.classroom.files import write_atomically
 from shardgrade.classroom.roster import Student
 from shardlab.errors import InputError
 
-FORMAT = 3  # of the whole directory. `migration.py` brings an older one up to date.
+FORMAT = 4  # of the whole directory. `migration.py` brings an older one up to date.
 SETTINGS = "course.json"
 NO_SANDBOX = "SHARDGRADE_NO_SANDBOX"  # set to 1, it is --no-sandbox for nbgrader's own commands
 
@@ -106,6 +106,10 @@ class Course:
             raise InputError(
                 f"{lesson} is not released: run shardgrade release {lesson}."
             ) from None
+
+    def original_of(self, path: Path) -> Path:
+        """Where the migration keeps a file of this course as it was before it was rewritten."""
+        return self.root / "originals" / path.relative_to(self.root)
 
     def submitted(self, lesson: str, student: str) -> Path:
         return self.root / "submitted" / student / lesson

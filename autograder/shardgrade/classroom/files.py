@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from shardlab.notebook.lessons import with_current_imports
+
 
 def write_atomically(path: Path, text: str | bytes, mode: int = 0o600) -> None:
     """Whenever we are killed, the file is either whole or as it was."""
@@ -21,6 +23,20 @@ def write_atomically(path: Path, text: str | bytes, mode: int = 0o600) -> None:
     except OSError as error:
         os.unlink(draft)
         raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def update_imports(notebook: Path, backup: Path) -> bool:
+    """If a notebook imports a module that has moved, copy it to `backup` and fix the import.
+
+    Returns whether it was changed. It keeps its date, which tells when its owner last saved it.
+    """
+    original, status = notebook.read_bytes(), notebook.stat()
+    updated = with_current_imports(original)
+    if updated != original:
+        write_atomically(backup, original)
+        write_atomically(notebook, updated, status.st_mode & 0o777)
+        os.utime(notebook, ns=(status.st_atime_ns, status.st_mtime_ns))
+    return updated != original
 
 
 @contextmanager

@@ -1,7 +1,8 @@
-"""Bringing a course directory of format 1 or 2 up to date. If it is stopped, it can run again.
+"""Upgrading a course directory of an older format. It is safe to run again after an interruption.
 
-Those formats had no receipts. They stored a guessed time for work that Canvas called late, let any
-later import replace a submission, and did not record when an exam or its solutions went out.
+Formats 1 and 2 had no receipts. They stored a guessed time for work that Canvas called late, let
+any later import replace a submission, and did not record when an exam or its solutions went out.
+Up to format 3, a course's lesson 15 may import a module that has since moved.
 """
 
 import json
@@ -10,6 +11,7 @@ from pathlib import Path
 from shardgrade.classroom import exam_dates, exams, feedback, pickup, receipts, resubmissions, times
 from shardgrade.classroom.accounts import account_name
 from shardgrade.classroom.course import Course
+from shardgrade.classroom.files import update_imports
 from shardgrade.classroom.receipts import Receipt
 
 _CANVAS_LATE = "Canvas marks it late without a time"  # the start of a line in flags.txt
@@ -57,7 +59,7 @@ def _record_dates(course: Course, exam: str) -> None:
             exam_dates.record(course, exam, exam_dates.written_for(paper.login), time=min(dates))
 
 
-def migrate(course: Course) -> None:
+def _add_receipts_and_dates(course: Course) -> None:
     for lesson in course.chosen(()):
         if course.is_exam(lesson):
             _record_dates(course, lesson)
@@ -65,4 +67,20 @@ def migrate(course: Course) -> None:
             for receipt in receipts.history(course, lesson, folder.parent.name):
                 if not (receipt.folder / receipts.RECEIPT).exists():
                     _write_receipt(course, lesson, folder.parent.name, receipt)
+
+
+def _update_imports(course: Course) -> None:
+    """Rewrite the instructor's notebooks. Submissions are updated only in memory, when graded."""
+    for pattern in "source/*/*.ipynb", "release/*/*.ipynb", "solutions/*.ipynb":
+        for path in course.root.glob(pattern):
+            update_imports(path, backup=course.original_of(path))
+    for path in Path(course.exchange, course.id).glob("outbound/*/*.ipynb"):
+        update_imports(path, backup=course.root / "originals" / "outbound" / path.name)
+
+
+def migrate(course: Course, version: int) -> None:
+    """Upgrade a course whose directory has the format `version`."""
+    if version < 3:
+        _add_receipts_and_dates(course)
+    _update_imports(course)
     course.save()

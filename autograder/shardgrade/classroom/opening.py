@@ -10,5 +10,5 @@ def open_course(root: Path) -> Course:
     if version < FORMAT:
         from shardgrade.classroom.migration import migrate  # it imports nbgrader, which is slow
 
-        migrate(course)
+        migrate(course, version)
     return course

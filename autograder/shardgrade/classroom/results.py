@@ -21,6 +21,7 @@ from shardgrade.grading import Examiner, Graded
 from shardgrade.report import NOT_ATTEMPTED, Report, Verdict
 from shardgrade.submission import Submission, Ungradable
 from shardlab.errors import InputError
+from shardlab.notebook.lessons import with_current_imports
 from shardlab.ranks.starter import ForkServer
 
 GRADED = "graded"
@@ -80,11 +81,25 @@ def read_submission(course: Course, lesson: str, student: str) -> Submission:
     return submission.read_best(files, {lesson: given_to(course, student, lesson)})
 
 
+def _release_file(course: Course, lesson: str) -> Path:
+    """The released notebook, or its original if only the migration has changed it since.
+
+    Hashing the original keeps the stored results valid, so that an upgrade changes no mark.
+    """
+    path = course.root / "release" / lesson / f"{lesson}.ipynb"
+    original = course.original_of(path)
+    if original.exists() and path.exists():
+        return (
+            original if with_current_imports(original.read_bytes()) == path.read_bytes() else path
+        )
+    return path
+
+
 def _key(course: Course, lesson: str, student: str, code: str) -> str:
+    """Hash everything that a result depends on. `code` is the hash of the grader's own code."""
     digest = hashlib.sha256(bytes.fromhex(code))
     files = [course.root / "secret", course.root / "source" / lesson / LOCAL_EXERCISES]
-    files += [course.root / "release" / lesson / f"{lesson}.ipynb"]
-    files += [exams.key_of(course, lesson, student)]
+    files += [_release_file(course, lesson), exams.key_of(course, lesson, student)]
     for path in filter(Path.exists, [*files, *_notebooks(course, lesson, student)]):
         with path.open("rb") as file:
             digest.update(os.fsencode(path.name) + hashlib.file_digest(file, "sha256").digest())

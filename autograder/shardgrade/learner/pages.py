@@ -1,21 +1,35 @@
-"""Keeping our own files in a working folder current: the start page and `reference/`."""
+"""Keeping a working folder up to date: the start page, `reference/`, and old lessons' imports."""
 
 import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
-from shardgrade.classroom.files import write_atomically
+from shardgrade.classroom.files import update_imports, write_atomically
 from shardgrade.learner import start_page
 from shardgrade.learner.folder import OURS, Folder, write_beside
 from shardlab.notebook import reference
 
 
 def refresh(folder: Folder) -> list[str]:
-    """One that the learner has changed is first saved under another name. Returns such notices."""
+    """Bring the folder up to date, and return notices for the learner.
+
+    If the learner has edited one of our files, their version is first saved under another name.
+    """
+    notices = list(_update_imports(folder))
     wanted = {reference.place_of(name): reference.content_of(name) for name in reference.files()}
     wanted[reference.START_PAGE] = start_page.text(folder).encode()
-    return list(_write(folder, wanted))
+    return [*notices, *_write(folder, wanted)]
+
+
+def _update_imports(folder: Folder) -> Iterator[str]:
+    """Keep an older copy of a lesson runnable, for a learner who does not want the new release."""
+    for copy in folder.all_copies(folder.released()):
+        name = copy.path.relative_to(folder.root)
+        backup = Path(OURS, "originals", name)
+        if update_imports(copy.path, folder.root / backup):
+            yield f"Updated an import in {name}: a module has moved. The original is {backup}."
 
 
 def _write(folder: Folder, wanted: dict[str, bytes]) -> Iterator[str]:

@@ -1,12 +1,8 @@
 """A lesson's newer release, with the learner's work carried over, in a file beside theirs."""
 
-import ast
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-
-from IPython.core.inputtransformer2 import TransformerManager
 
 from shardgrade import markup
 from shardgrade.classroom.files import write_atomically
@@ -14,7 +10,7 @@ from shardgrade.learner import points
 from shardgrade.learner.folder import Copy, Folder, write_beside
 from shardgrade.submission import Text
 from shardlab.notebook import lessons
-from shardlab.notebook.statements import DEFINITIONS, binds_and_reads, text_of
+from shardlab.notebook.statements import valid_statements
 
 
 def update(folder: Folder, copy: Copy, inline_figures: bool = False) -> Path:
@@ -30,7 +26,8 @@ def update(folder: Folder, copy: Copy, inline_figures: bool = False) -> Path:
     answers = {name: text for name, text in work.answers.items() if work.answered(name)}
     cells = list(_cells_to_carry(copy))
     notebook = replace(work, released=fresh, cells=cells, answers=answers).rebuilt()
-    return write_beside(copy.path.with_name(f"{work.lesson}.ipynb"), lessons.as_file(notebook))
+    content = lessons.with_current_imports(lessons.as_file(notebook))
+    return write_beside(copy.path.with_name(f"{work.lesson}.ipynb"), content)
 
 
 def _update_other_files(release: Path, target: Path) -> None:
@@ -50,7 +47,7 @@ def _cells_to_carry(copy: Copy) -> Iterator[Text]:
     retired = {*lessons.retired_cells(work.released), *removed}
     blank = [text for name, text in work.answers.items() if not work.answered(name)]
     code = (markup.source(cell) for cell in work.released["cells"] if cell["cell_type"] == "code")
-    known = {name for source in code for _, names in _statements(source) for name in names}
+    known = {name for source in code for s in valid_statements(source) for name in s.binds}
     for text in work.cells:
         if text in blank or (text.id in retired and text not in work.answers.values()):
             continue
@@ -58,21 +55,10 @@ def _cells_to_carry(copy: Copy) -> Iterator[Text]:
         if text.is_code and text in work.given:
             is_setup = markup.is_setup(work.given[text])
             added = [
-                lines
-                for lines, names in _statements(text.source, only_definitions=not is_setup)
-                if names - known
+                statement.text
+                for statement in valid_statements(text.source)
+                if (is_setup or statement.is_definition) and statement.binds - known
             ]
             if added:
                 source = "\n".join(["# From the cell above, as your old copy had it.", *added])
                 yield replace(text, source=source)
-
-
-def _statements(source: str, only_definitions: bool = False) -> list[tuple[str, frozenset[str]]]:
-    """The text of each, and the names that it binds."""
-    found = []
-    with suppress(SyntaxError, ValueError, RecursionError):
-        python = TransformerManager().transform_cell(source)
-        for node in ast.parse(python).body:
-            if isinstance(node, DEFINITIONS) or not only_definitions:
-                found.append((text_of(node, python), binds_and_reads(node, "cell")[0]))
-    return found

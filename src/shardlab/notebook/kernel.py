@@ -1,27 +1,24 @@
-"""Short words in a notebook for two things that are no bug: Stop, and a kernel that is fresh.
+"""Short messages in place of tracebacks, when a learner presses Stop or has restarted the kernel.
 
-`%load_ext shardlab` loads this. `shardlab lab` and the Hub load it as each kernel starts, since a
-fresh kernel has not run that line either.
+`%load_ext shardlab` loads this extension. `shardlab lab` and the Hub also load it when a kernel
+starts, because a restarted kernel has not run that line yet.
 """
 
-import ast
 import json
 import os
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from shardlab.errors import in_one_line
-from shardlab.notebook.statements import DEFINITIONS, binds_and_reads
+from shardlab.notebook.statements import valid_statements
 
 RUN_ABOVE = "Choose Run ▸ Run All Above Selected Cell, and then run this cell again."
 
 
 def load_ipython_extension(shell: Any) -> None:
-    if not shell.custom_exceptions:  # there is room for one handler, and it may be the user's
+    if not shell.custom_exceptions:  # IPython allows only one handler, so keep the user's
         shell.set_custom_exc((KeyboardInterrupt,), _stopped)
     if _advise not in shell.events.callbacks["post_run_cell"]:
         shell.events.register("post_run_cell", _advise)
@@ -40,7 +37,7 @@ def _advise(result: Any) -> None:
 
 
 def about_missing_name(error: str, running: str = "") -> str:
-    """What to do about a NameError, if a cell of the saved notebook defines that name.
+    """Return advice on a NameError, if a cell of the saved notebook defines that name.
 
     `running` is the text of the cell that raised the error.
     """
@@ -50,29 +47,25 @@ def about_missing_name(error: str, running: str = "") -> str:
     if not (shell and missing) or (name := missing[1]) in shell.user_ns:
         return ""
 
-    def statements(source: str) -> Iterator[tuple[ast.stmt, frozenset[str], frozenset[str]]]:
-        with suppress(SyntaxError, ValueError, RecursionError):
-            for node in ast.parse(shell.transform_cell(source)).body:
-                yield node, *binds_and_reads(node, "cell")
-
-    is_read_here = any(name in reads for _, _, reads in statements(running))
+    is_read_here = any(name in statement.reads for statement in valid_statements(running))
     advice = ""
     for cell in (cell for cell in saved_notebook()["cells"] if cell["cell_type"] == "code"):
         is_setup = "setup" in cell["metadata"].get("tags", ())
-        for node, binds, _ in statements("".join(cell["source"])):
-            if name in binds and (is_read_here or is_setup or isinstance(node, DEFINITIONS)):
+        for statement in valid_statements("".join(cell["source"])):
+            if name not in statement.binds:
+                continue
+            if is_read_here or is_setup or statement.is_definition:
                 return f"This kernel has not run the cell that defines `{name}`. {RUN_ABOVE}"
-            if name in binds and not advice:  # a function may have it as a local that was forgotten
-                advice = (
-                    f"A function uses `{name}` and does not define it. If that function is your "
-                    f"answer, define `{name}` in it. Another cell has "
-                    f"`{ast.unparse(node).splitlines()[0][:80]}`, but this kernel has not run it."
-                )
+            advice = advice or (  # the learner may have meant it to be a local variable
+                f"A function uses `{name}` and does not define it. If that function is your "
+                f"answer, define `{name}` in it. Another cell has `{statement.first_line}`, but "
+                "this kernel has not run it."
+            )
     return advice
 
 
 def saved_notebook() -> dict[str, Any]:
-    """Jupyter's server tells a kernel its notebook's path, and starts it in that folder."""
+    """Read this kernel's notebook. Jupyter passes its path, and starts the kernel in its folder."""
     try:
         path = Path(Path(os.environ.get("JPY_SESSION_NAME", "")).name)
         return {"cells": []} | json.loads(path.read_bytes())

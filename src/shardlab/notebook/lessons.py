@@ -7,7 +7,7 @@ import re
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, AnyStr
 
 from shardlab.notebook import reference
 from shardlab.notebook.statements import TEXT_PLACEHOLDER
@@ -17,6 +17,14 @@ WORKING_FOLDER = ROOT / "work" if IN_CHECKOUT else Path("shardlab-work")  # unle
 Notebook = dict[str, Any]
 
 _FIGURE = re.compile(r"\]\(\.\./images/([\w.-]+\.(png|gif))\)")
+
+
+def with_current_imports(code: AnyStr) -> AnyStr:
+    """Update the one import of a released lesson that no longer works: lesson 15's planner."""
+    old, new = "shardlab.train.planner", "shardlab.planner"
+    if isinstance(code, bytes):
+        return code.replace(old.encode(), new.encode())
+    return code.replace(old, new)
 
 
 def shipped() -> dict[str, Path]:
