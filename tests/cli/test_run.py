@@ -171,7 +171,7 @@ def test_a_rank_that_exits_before_joining_is_named(script):
 def test_a_wait_that_the_referee_cannot_judge_is_shown_and_ends_at_the_limit(
     script, monkeypatch, capfd
 ):
-    monkeypatch.setattr(scripts, "STALL", 1)
+    monkeypatch.setattr(scripts, "STALL_SECONDS", 1)
     path = script("dist.barrier() if rank == 0 else time.sleep(600)  # asleep")
     assert main(["run", "--nproc-per-node=2", "--time-limit=20", str(path)]) == 1
     notice, verdict = capfd.readouterr().err.split("Stopped at the time limit of 20 s")

@@ -10,7 +10,7 @@ def machine(monkeypatch):
     def choose(**settings):
         for name, value in settings.items():
             monkeypatch.setenv(f"STANDIN_{name.upper()}", str(value))
-        gpu_probe.ask.cache_clear()
+        gpu_probe.probe_in_subprocess.cache_clear()
 
     choose()
     return choose
@@ -20,5 +20,5 @@ def machine(monkeypatch):
 def usable(monkeypatch):
     """Call it with a number of GPUs, to spare the launcher the seconds of examining them."""
     return lambda count: monkeypatch.setattr(
-        gpu_probe, "ask", lambda *_: gpu_probe.Cards((*range(count),))
+        gpu_probe, "ask", lambda *_: gpu_probe.GpuReport((*range(count),))
     )

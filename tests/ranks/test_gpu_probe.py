@@ -25,7 +25,7 @@ def test_kernels_run_on_later_gpus_of_their_generation_and_ptx_on_any(built, wor
 def has(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     return lambda n: monkeypatch.setattr(
-        gpu_probe, "here", lambda: gpu_probe.Cards(tuple(range(n)))
+        gpu_probe, "probe", lambda: gpu_probe.GpuReport(tuple(range(n)))
     )
 
 

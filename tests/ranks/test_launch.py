@@ -16,7 +16,7 @@ import torch.distributed as dist
 import shardlab
 from shardlab import RankError, launch
 from shardlab.errors import InputError
-from shardlab.ranks import devices, gpu_probe, output, slurm, torchrun
+from shardlab.ranks import devices, gpu_probe, output, send_message, slurm, torchrun
 
 
 def total():
@@ -163,7 +163,37 @@ def test_what_one_node_starts_listens_on_loopback_only(start):
     assert set.union(*start(addresses, ranks=2).results) == {"127.0.0.1"}
 
 
-def test_launches_at_the_same_time_do_not_meet():
+def test_messages_reach_the_callback_in_order_and_before_an_exception():
+    def work():
+        for step in range(300):
+            send_message({"step": step, "text": "x" * 3000})
+        raise KeyError
+
+    received = []
+    with pytest.raises(RankError, match="KeyError"):
+        torchrun(work, ranks=1, on_message=lambda *message: received.append(message))
+    assert received == [(0, {"step": step, "text": "x" * 3000}) for step in range(300)]
+
+
+def test_messages_come_back_through_srun(tmp_path, monkeypatch):
+    srun = tmp_path / "srun"  # runs its command as the only node
+    srun.write_text(
+        '#!/bin/sh\nwhile [ "${1#--}" != "$1" ]; do shift; done\n'
+        'SLURM_NODEID=0 SLURMD_NODENAME=a exec "$@"\n'
+    )
+    srun.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    received = {}
+    torchrun(
+        lambda: send_message({"node": os.environ["SLURMD_NODENAME"]}),
+        ranks=1,
+        on_message=received.__setitem__,
+    )
+    assert received == {0: {"node": "a"}}
+
+
+def test_launches_at_the_same_time_do_not_interfere():
     with ThreadPoolExecutor(2) as pool:
         runs = pool.map(lambda ranks: launch(total, ranks=ranks), [2, 3, 3, 2])
     assert [run.results for run in runs] == [[2] * 2, [3] * 3, [3] * 3, [2] * 2]
@@ -184,8 +214,9 @@ def test_launches_at_the_same_time_do_not_meet():
         ),
         (lambda: torchrun(total, flags=["--nodes=2"]), "torchrun --help"),
         (lambda: torchrun(total, ranks=3, flags=["--nnodes=2"]), "needs 3 ranks"),
-        (lambda: torchrun(total, flags=["--nnodes=2"]), "a place to meet"),
+        (lambda: torchrun(total, flags=["--nnodes=2"]), "a rendezvous address"),
         (shardlab.init, "runs on a rank"),
+        (lambda: send_message({}), "only on a rank"),
         (lambda: launch(total, share_gpu=True), "torch can use 0: use --cpu"),
         (lambda: launch(total, backend="gloo", share_gpu=True), "ask for one"),
         (lambda: torchrun(total, flags=["--nproc-per-node=gpu"]), "finds no GPU"),
@@ -198,8 +229,11 @@ def test_bad_input_is_refused_before_any_rank_starts(call, says):
 
 def test_more_ranks_than_gpus_run_on_the_cpu_and_say_so(monkeypatch, capsys):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    monkeypatch.setattr(gpu_probe, "here", lambda: gpu_probe.Cards((0, 1)))
-    assert (devices.choose_backend(2), shardlab.pick_ranks(3)) == ("nccl", 2)
+    monkeypatch.setattr(gpu_probe, "probe", lambda: gpu_probe.GpuReport((0, 1)))
+    assert (devices.choose(2, devices.DeviceRequest.of()).backend, shardlab.pick_ranks(3)) == (
+        "nccl",
+        2,
+    )
     assert launch(dist.get_backend, ranks=3).results == ["gloo"] * 3
     assert "3 ranks need 3 GPUs and torch can use 2" in capsys.readouterr().out
 
@@ -212,7 +246,7 @@ def test_a_gpu_beside_a_cpu_build_gets_a_warning(tmp_path, monkeypatch, capsys):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr(gpu_probe, "_driver_lists_a_gpu", gpu_probe._driver_lists_a_gpu.__wrapped__)
-    assert devices.choose_backend(1) == "gloo"
+    assert devices.announce(devices.choose(1, devices.DeviceRequest.of())) == "gloo"
     assert "CPU-only build" in capsys.readouterr().out
 
 
@@ -226,8 +260,8 @@ def test_a_gpu_beside_a_cpu_build_gets_a_warning(tmp_path, monkeypatch, capsys):
     ids=["ranks are spread", "each node counts its own GPUs", "also for a given size"],
 )
 def test_a_launcher_without_gpus_starts_a_slurm_allocation(options, sent, monkeypatch):
-    def srun(nodes, order, show):
-        return shardlab.Run([pickle.dumps((nodes, list(order.flags.words)))], None, [])
+    def srun(nodes, job, on_output, on_message):
+        return shardlab.Run([pickle.dumps((nodes, list(job.flags.words)))], None, [])
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr(slurm, "nodes", lambda: 2)

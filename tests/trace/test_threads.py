@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from shardlab import RankError, launch
-from shardlab.ranks import supervisor
+from shardlab.ranks import deadlock
 
 
 def run(fn, *args):
@@ -71,7 +71,7 @@ def test_a_thread_that_never_communicates_does_not_hide_a_deadlock(is_busy, monk
         threading.Thread(target=pause, daemon=True).start()
         dist.recv(torch.zeros(1), 1 - dist.get_rank())
 
-    monkeypatch.setattr(supervisor, "THREAD_PATIENCE", 1)
+    monkeypatch.setattr(deadlock, "THREAD_TIMEOUT", 1)
     with pytest.raises(RankError, match="Deadlock") as caught:
         run(stuck)
     assert ("made no call in 1 s" in str(caught.value)) == is_busy

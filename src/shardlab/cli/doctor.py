@@ -43,7 +43,7 @@ def _version(package: str) -> str:
 
 
 def _machine() -> dict[str, str]:
-    usable, problem = gpu_probe.here()
+    usable, problem = gpu_probe.probe()
     with warnings.catch_warnings(action="ignore"):  # of the unusable ones, which `problem` names
         gpus = [torch.cuda.get_device_properties(index) for index in usable]
     names = ", ".join(f"{gpu.name} ({gpu.total_memory / 2**30:.0f} GiB)" for gpu in gpus)
@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
     start, device_request = time.monotonic(), device_flags.device_request(args)
     if device_request.backend != "gloo" and slurm.on_login_node():
         raise InputError("this is the login node: run `srun --nodes=1 --ntasks=1 shardlab doctor`")
-    gpus = 0 if device_request.backend == "gloo" else len(gpu_probe.here().usable)
+    gpus = 0 if device_request.backend == "gloo" else len(gpu_probe.probe().usable)
     if device_request.share_gpu or device_request.backend == "nccl":
         choose(1, device_request)  # refuses where there is no GPU
     device_request = (
@@ -135,7 +135,7 @@ def _report_in_full(device_request: DeviceRequest, start: float, troubles: dict[
         print(f"{time.monotonic() - start:4.0f} s  {outcome.task.name}", file=sys.stderr)
 
     on_gpu = device_request.backend != "gloo"
-    has_bf16 = not on_gpu or torch.cuda.get_device_capability(gpu_probe.here().usable[0])[0] >= 8
+    has_bf16 = not on_gpu or torch.cuda.get_device_capability(gpu_probe.probe().usable[0])[0] >= 8
     print(f"- everything below ran over {'NCCL' if on_gpu else 'gloo, on the CPU'}", flush=True)
     tables = full.prove(
         device_request, "bf16" if has_bf16 else "fp16", start + full.SECONDS, progress

@@ -60,5 +60,5 @@ def install(calls: Calls, rank: int, ranks: int) -> None:
     dist.batch_isend_irecv = c10d.batch_isend_irecv
     dist.monitored_barrier = lambda group=None, *args, **kwargs: dist.barrier(group)
     warnings.filterwarnings("ignore", r"barrier\(\): using the device")  # there is only one
-    devices.join_instead = join
+    devices.init_override = join
     join()

@@ -1,14 +1,15 @@
-"""The diagnosis of a run that raised, crashed or ran out of time."""
+"""Error messages for a run that raised an exception, crashed or exceeded a limit."""
 
 import re
 import signal
 from collections.abc import Iterable, Sequence
 
+from shardlab.trace import referee
 from shardlab.trace.diagnosis import GLOBAL_RANKS, name_ranks, table
 from shardlab.trace.record import Line
 from shardlab.trace.threads import Busy
 
-_JOINED = (
+_GROUP_EXISTS = (
     "The default group exists already; `launch` makes it before it calls your function. To watch "
     "a script that makes its own, use `shardlab run`."
 )
@@ -19,18 +20,18 @@ def exception(ranks: Iterable[int], text: str, frames: Sequence[Line]) -> str:
 
 
 def with_frames(text: str, frames: Sequence[Line]) -> str:
-    """An exception's text, and below it the lines that led to it."""
+    """Format an exception's text, followed by the source lines that led to it."""
     width = max((len(frame.place) for frame in frames), default=0)
     rows = [f"  {frame.place:{width}}   {frame.code}" for frame in dict.fromkeys(frames)]
     if re.search(r"is not part of group|Invalid destination rank|Invalid source rank", text):
         rows.append(GLOBAL_RANKS)  # torch raises a plain ValueError or RuntimeError for these
     if "default process group twice" in text:
-        rows.append(_JOINED)
+        rows.append(_GROUP_EXISTS)
     return "\n".join([text, *rows])
 
 
 def is_a_lost_peer(text: str) -> bool:
-    """These two go by gloo's and the store's words, since their errors have no class."""
+    """Recognize gloo's error for a closed connection by its text, since it has no class."""
     return bool(re.search(r"gloo.*(Connection (closed|reset) by peer|Broken pipe)", text, re.S))
 
 
@@ -49,22 +50,21 @@ def crash(rank: int, code: int | None) -> str:
 
 
 def reported_by_torchrun(log: str) -> tuple[int, int] | None:
-    """The local rank that torchrun saw fail first, and its exit code."""
+    """Find the first failure in torchrun's log. Return its local rank and exit code."""
     found = re.search(r"exitcode: (-?\d+)\) local_rank: (\d+)", log)
     return (int(found[2]), int(found[1])) if found else None
 
 
 def never_started(log: str) -> str:
-    """Quotes the log's last line that names an error, or else its end."""
+    """Explain a failed start by quoting the last error in the log, or else the log's end."""
     lines = [line.strip() for line in log.splitlines() if line.strip()]
     errors = [line for line in lines if re.match(r"[\w.]+(Error|Exception): |\w+: error", line)]
     quoted = "\n".join(f"  {line[:500]}" for line in errors[-1:] or lines[-3:])
     return f"The ranks could not be started, or were stopped:\n{quoted}"
 
 
-def overrun(limit: str, places: Iterable[tuple[int, Line]] | str) -> str:
-    rows = places if isinstance(places, str) else table(places)
-    return f"Stopped at {limit}. The ranks were here:\n{rows}"
+def overrun(limit: str, places: str) -> str:
+    return f"Stopped at {limit}. The ranks were here:\n{places}"
 
 
 def silent_threads(busy: Sequence[tuple[int, Busy]], seconds: float) -> str:
@@ -72,5 +72,6 @@ def silent_threads(busy: Sequence[tuple[int, Busy]], seconds: float) -> str:
     return f"\nOther threads were busy, but made no call in {seconds:g} s:\n{rows}"
 
 
-def trace_is_cut(limit: int) -> str:
+def trace_is_cut() -> str:
+    limit = referee.MAX_RECORDS
     return f"The trace ends at its limit of {limit:,} calls and spans. The referee kept checking."

@@ -1,4 +1,4 @@
-"""Choosing between NCCL on GPUs and gloo on the CPU, and joining the default group."""
+"""Choose between NCCL on GPUs and gloo on the CPU, and create the default process group."""
 
 import itertools
 import json
@@ -21,7 +21,7 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 # NCCL refuses two ranks with one GPU on one host. So ranks that share a GPU each claim a host of
 # their own, by NCCL_HOSTID, and talk through sockets as ranks on different machines would.
-_OWN_HOST = "shardlab-rank-"
+_FAKE_HOST_PREFIX = "shardlab-rank-"
 _ONLY_SOCKETS = {
     "NCCL_NET": "Socket",
     "NCCL_P2P_DISABLE": "1",
@@ -29,30 +29,35 @@ _ONLY_SOCKETS = {
     "NCCL_NVLS_ENABLE": "0",
     "NCCL_MNNVL_ENABLE": "0",
 }
-# Numbers each join, since the store keeps its keys when the default group is made again.
-_joins = itertools.count()
-join_instead: Callable[[], torch.device] | None = None  # set on an emulated rank
+# Gives each default group its own key prefix, because the store keeps the keys of earlier ones.
+_group_counter = itertools.count()
+init_override: Callable[[], torch.device] | None = None  # set on an emulated rank
 
 
 def gpus() -> int:
-    """The GPUs that NCCL can use here."""
-    return len(gpu_probe.here().usable)
+    """Return the number of GPUs that NCCL can use on this machine."""
+    return len(gpu_probe.probe().usable)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def usable_gpus() -> list[int]:
-    """The usable GPUs' device numbers. Says what is wrong with any other GPU of this machine."""
-    usable, problem = gpu_probe.here()
+    """Return the indices of the GPUs that torch can use, and print why it cannot use others."""
+    usable, problem = gpu_probe.probe()
     if problem:
         print(problem)
     return list(usable)
 
 
 def pick_ranks(otherwise: int = 2, *, fits: Callable[[int], bool] = lambda ranks: True) -> int:
-    """One rank for each GPU where there are several, and `otherwise` ranks where not.
+    """Return a number of ranks: one per GPU if there are several GPUs, else `otherwise`.
 
-    `fits` says whether the work can be cut among that many ranks. GPUs beyond that stay idle.
+    `fits(n)` says whether the work can be split across `n` ranks. The result is the largest number
+    that fits, so some GPUs may stay idle.
     """
-    count = len(slurm.node_cards().usable) if slurm.on_login_node() else gpus()
+    count = len(slurm.node_gpus().usable) if slurm.on_login_node() else gpus()
     ranks = next((ranks for ranks in range(count, 1, -1) if fits(ranks)), None)
     if ranks is None:
         return otherwise
@@ -63,7 +68,7 @@ def pick_ranks(otherwise: int = 2, *, fits: Callable[[int], bool] = lambda ranks
 
 @dataclass(frozen=True)
 class DeviceRequest:
-    """Where the user wants the ranks: as a flag or an argument says, or else as the environment."""
+    """The backend that the user asked for, by an argument or an environment variable."""
 
     backend: str | None = None
     share_gpu: bool = False
@@ -82,25 +87,25 @@ class DeviceRequest:
 
     @property
     def demands_gpus(self) -> bool:
-        """Being given GPUs by Slurm counts as asking for them."""
+        """Whether falling back to the CPU is an error. A Slurm job with GPUs must use them."""
         return self.backend == "nccl" or self.share_gpu or slurm.gave_gpus()
 
 
-class Choice(NamedTuple):
+class BackendChoice(NamedTuple):
     backend: str
-    notice: str = ""  # what the user must be told
+    notice: str = ""  # a message to print for the user
 
 
-def choose(local_ranks: int, device_request: DeviceRequest) -> Choice:
-    """The backend for that many ranks on this machine."""
+def choose(local_ranks: int, device_request: DeviceRequest) -> BackendChoice:
+    """Choose the backend for `local_ranks` ranks on this machine, or raise `InputError`."""
     if device_request.backend == "gloo":
-        return Choice("gloo")
-    usable, problem = gpu_probe.here()
+        return BackendChoice("gloo")
+    usable, problem = gpu_probe.probe()
     count = len(usable)
     if count >= local_ranks:
-        return Choice("nccl", problem)
+        return BackendChoice("nccl", problem)
     if count and device_request.share_gpu:
-        return Choice(
+        return BackendChoice(
             "nccl",
             f"{local_ranks} ranks share {count} GPU{'s' * (count > 1)} over NCCL. They take turns, "
             f"so this shows correctness and not speed. {problem}".strip(),
@@ -116,29 +121,30 @@ def choose(local_ranks: int, device_request: DeviceRequest) -> Choice:
         fixes = f"use fewer ranks, or {share}, or " if count else "use "
         raise InputError(f"{shortage}{where}: {fixes}--cpu (backend='gloo').")
     if count:
-        return Choice(
+        return BackendChoice(
             "gloo", f"{shortage}, so they run on the CPU, over gloo. To use NCCL, add {share}."
         )
-    return Choice("gloo", problem and f"{problem} Until then, ranks run on the CPU, over gloo.")
+    return BackendChoice(
+        "gloo", problem and f"{problem} Until then, ranks run on the CPU, over gloo."
+    )
 
 
-def announced(choice: Choice, say: Callable[[str], object] = print) -> str:
+def announce(choice: BackendChoice, notify: Callable[[str], object] = print) -> str:
+    """Print the choice's notice, if it has one, and return its backend."""
     if choice.notice:
-        say(choice.notice)
+        notify(choice.notice)
     return choice.backend
-
-
-def choose_backend(local_ranks: int, wanted: str | None = None, quiet: bool = False) -> str:
-    """As `choose`, saying so when GPUs go unused."""
-    choice = choose(local_ranks, DeviceRequest.of(wanted))
-    return choice.backend if quiet else announced(choice)
 
 
 def rank_environment(
     backend: str | None, local_ranks: int, one_node: bool = True, share_gpu: bool = False
 ) -> dict[str, str]:
-    """On one node, the launcher has chosen `backend`. On several, the ranks do, in `init`."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    """Return the environment variables for the ranks.
+
+    On one node the launcher has already chosen `backend`. On several, the ranks choose it in
+    `init`.
+    """
+    cores = usable_cores()
     environment = python_environment() | {
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // local_ranks)),
         "SHARDLAB_BACKEND": backend or "",
@@ -154,9 +160,9 @@ def rank_environment(
 
 
 def init() -> torch.device:
-    """Join the default group, unless this rank already has, and return the rank's device."""
-    if join_instead:
-        return join_instead()
+    """On a rank: create the default process group if necessary, and return the rank's device."""
+    if init_override:
+        return init_override()
     if dist.is_initialized():
         on_gpu = "nccl" in dist.get_backend()
         return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
@@ -169,7 +175,7 @@ def init() -> torch.device:
 
 
 def join(device_request: DeviceRequest) -> torch.device:
-    """Make the default group. A process that no launcher started is a world of one."""
+    """Create the default process group. Without a launcher, the world size is 1."""
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -177,25 +183,30 @@ def join(device_request: DeviceRequest) -> torch.device:
     if local_ranks < ranks:
         store = next(dist.rendezvous("env://"))[0]
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        options["store"] = store = dist.PrefixStore(f"shardlab/{attempt}/{next(_joins)}", store)
-        choice, speaks = _agree(store, rank, ranks, local_ranks, device_request), local_rank == 0
+        options["store"] = store = dist.PrefixStore(
+            f"shardlab/{attempt}/{next(_group_counter)}", store
+        )
+        choice, is_printer = (
+            _agree_on_backend(store, rank, ranks, local_ranks, device_request),
+            local_rank == 0,
+        )
     else:
         for variable in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
             os.environ.setdefault(variable, LOOPBACK)
         if "RANK" not in os.environ:
             options["store"] = dist.HashStore()
         choice = choose(local_ranks, device_request)
-        speaks = local_rank == 0 and "SHARDLAB_ANNOUNCED" not in os.environ
-    if speaks:
-        announced(choice)
+        is_printer = local_rank == 0 and "SHARDLAB_ANNOUNCED" not in os.environ
+    if is_printer:
+        announce(choice)
     if choice.backend == "gloo":
         dist.init_process_group("gloo", **options)
         return torch.device("cpu")
 
-    usable = gpu_probe.here().usable
+    usable = gpu_probe.probe().usable
     device = torch.device("cuda", usable[local_rank % len(usable)])
     if len(usable) < local_ranks:
-        os.environ.update(_ONLY_SOCKETS, NCCL_HOSTID=f"{_OWN_HOST}{rank}")
+        os.environ.update(_ONLY_SOCKETS, NCCL_HOSTID=f"{_FAKE_HOST_PREFIX}{rank}")
     # With `device_id`, a plain send waits its turn behind a group's other calls, and torch warns of
     # that on every rank. One queue is the rule that the course teaches and the referee checks.
     os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "0")
@@ -208,34 +219,32 @@ def join(device_request: DeviceRequest) -> torch.device:
 
 
 def shares_a_gpu() -> bool:
-    """On a rank: whether it takes turns on its GPU with others."""
-    return os.environ.get("NCCL_HOSTID", "").startswith(_OWN_HOST)
+    """On a rank: return whether other ranks use the same GPU."""
+    return os.environ.get("NCCL_HOSTID", "").startswith(_FAKE_HOST_PREFIX)
 
 
-def _agree(
+def _agree_on_backend(
     store: dist.Store, rank: int, ranks: int, local_ranks: int, device_request: DeviceRequest
-) -> Choice:
-    """One backend for all nodes, or one error on all. Nodes that differed would wait for ever."""
+) -> BackendChoice:
+    """Give all nodes the same backend or the same error. With two backends they would hang."""
     node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
     try:
         backend, notice = choose(local_ranks, device_request)
     except InputError as error:
         backend, notice = "", str(error)
-    insists = backend == "nccl" and device_request.demands_gpus
-    store.set(f"choice/{rank}", json.dumps([node, backend, notice, insists]))
+    requires_gpu = backend == "nccl" and device_request.demands_gpus
+    store.set(f"choice/{rank}", json.dumps([node, backend, notice, requires_gpu]))
     votes = [json.loads(vote) for vote in store.multi_get([f"choice/{r}" for r in range(ranks)])]
     for name, their_backend, their_notice, _ in votes:
         if not their_backend:
             raise InputError(f"On node {name}: {their_notice}")
     on_cpu = next((name for name, their_backend, *_ in votes if their_backend == "gloo"), None)
-    if on_cpu and any(insisting for *_, insisting in votes):
+    if on_cpu and any(required for *_, required in votes):
         raise InputError(
             f"Node {on_cpu} would use the CPU and others their GPUs: give every node a GPU for "
             "each of its ranks, or use --cpu on all."
         )
     if on_cpu and backend == "nccl":
-        backend, notice = (
-            "gloo",
-            f"Node {on_cpu} cannot use GPUs, so all run on the CPU, over gloo.",
-        )
-    return Choice(backend, notice and f"On node {node}: {notice}")
+        backend = "gloo"
+        notice = f"Node {on_cpu} cannot use GPUs, so all run on the CPU, over gloo."
+    return BackendChoice(backend, notice and f"On node {node}: {notice}")

@@ -1,26 +1,28 @@
-"""Ranks started by the real torchrun, on one node or as this node's share of many."""
+"""`torchrun`: start ranks with the real torchrun, on one node or on several."""
 
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from shardlab.errors import InputError
 from shardlab.ranks import gpu_probe, slurm
-from shardlab.ranks.devices import DeviceRequest, announced, choose, gpus, rank_environment
+from shardlab.ranks.devices import DeviceRequest, announce, choose, gpus, rank_environment
 from shardlab.ranks.forked import MAX_RANKS, RANK_MODULE
 from shardlab.ranks.limits import wall_clock
+from shardlab.ranks.listener import Listener, OnMessage
 from shardlab.ranks.outcome import Run, unpickled
 from shardlab.ranks.output import OnOutput
 from shardlab.ranks.packing import pack_call
 from shardlab.ranks.request import LaunchRequest, Mode
 from shardlab.ranks.starter import warm_fork_server
-from shardlab.ranks.supervisor import Supervisor
+from shardlab.ranks.supervisor import let_ranks_exit, supervise
 
-OWN_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # goes with `private_meeting`
-_COUNTED: dict[str, Callable[[], int]] = {
+PRIVATE_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # goes with `private_rendezvous`
+_DEVICE_COUNTS: dict[str, Callable[[], int]] = {
     "gpu": gpus,
     "cpu": lambda: os.cpu_count() or 1,
     "auto": lambda: gpus() or os.cpu_count() or 1,
@@ -29,7 +31,7 @@ _COUNTED: dict[str, Callable[[], int]] = {
 
 @dataclass(frozen=True)
 class Flags:
-    """torchrun's flags, with the size of the job as torchrun reads it from them."""
+    """torchrun's command-line flags, and the size of the job that they describe."""
 
     words: tuple[str, ...]
     nodes: int
@@ -40,15 +42,15 @@ class Flags:
         from torch.distributed.run import get_args_parser
 
         parser = get_args_parser()
-        parser.error = _refuse  # type: ignore[method-assign]
+        parser.error = _reject_flags  # type: ignore[method-assign]
         options = parser.parse_args([*words, "-m", RANK_MODULE])
         if options.training_script != RANK_MODULE:
-            _refuse(f"{options.training_script!r} is neither a flag nor a flag's value")
-        if options.nproc_per_node not in _COUNTED:
-            _as_ranks(options.nproc_per_node)
+            _reject_flags(f"{options.training_script!r} is neither a flag nor a flag's value")
+        if options.nproc_per_node not in _DEVICE_COUNTS:
+            _parse_rank_count(options.nproc_per_node)
         nodes = options.nnodes.split(":")
         if not all(part.isdecimal() and int(part) for part in nodes):
-            _refuse(f"--nnodes must be a number above 0, not {options.nnodes}")
+            _reject_flags(f"--nnodes must be a number above 0, not {options.nnodes}")
         return cls(tuple(words), int(nodes[-1]), options.nproc_per_node)
 
     def given(self, *names: str) -> bool:
@@ -57,23 +59,25 @@ class Flags:
     def ranks_here(self) -> int:
         if self.per_node == "gpu" and not gpus():
             problem = (
-                gpu_probe.here().problem or "Give a number of ranks, which can run on the CPU."
+                gpu_probe.probe().problem or "Give a number of ranks, which can run on the CPU."
             )
             raise InputError(f"--nproc-per-node gpu finds no GPU that torch can use. {problem}")
-        count = _COUNTED[self.per_node]() if self.per_node in _COUNTED else self.per_node
-        return _as_ranks(str(count))
+        count = (
+            _DEVICE_COUNTS[self.per_node]() if self.per_node in _DEVICE_COUNTS else self.per_node
+        )
+        return _parse_rank_count(str(count))
 
     def for_ranks(self, ranks: int, allocated: int) -> Self:
-        """With the sizes that were left out, so that `ranks` spread over the `allocated` nodes."""
+        """Add the missing size flags, so that `ranks` ranks spread over `allocated` nodes."""
         flags = self
         if allocated > 1 and not flags.given("--nnodes"):
             flags = replace(flags, words=(*flags.words, f"--nnodes={allocated}"), nodes=allocated)
         if not flags.given("--nproc-per-node"):
-            share = str(ranks // flags.nodes or 1)
-            words = (*flags.words, f"--nproc-per-node={share}")
-            flags = replace(flags, words=words, per_node=share)
+            per_node_count = str(ranks // flags.nodes or 1)
+            words = (*flags.words, f"--nproc-per-node={per_node_count}")
+            flags = replace(flags, words=words, per_node=per_node_count)
         # A word such as "gpu" is counted later, by each node for itself.
-        if flags.per_node not in _COUNTED:
+        if flags.per_node not in _DEVICE_COUNTS:
             flags.require_total(ranks)
         return flags
 
@@ -87,24 +91,24 @@ class Flags:
 
 
 @dataclass(frozen=True)
-class Order:
-    """All that a node needs to run its share of a job."""
+class NodeJob:
+    """Everything that one node needs to run its ranks of a job."""
 
     packed: bytes
     flags: Flags
-    ranks: int | None  # of all nodes, where the caller needs that many
+    ranks: int | None  # the total over all nodes, if the caller requires a certain number
     device_request: DeviceRequest
     mode: Mode
     timeout: float | None
 
 
-def _as_ranks(count: str) -> int:
+def _parse_rank_count(count: str) -> int:
     if not count.isdecimal() or not 1 <= int(count) <= MAX_RANKS:
-        _refuse(f"--nproc-per-node must come to a number from 1 to {MAX_RANKS}, not {count}")
+        _reject_flags(f"--nproc-per-node must come to a number from 1 to {MAX_RANKS}, not {count}")
     return int(count)
 
 
-def _refuse(message: str) -> NoReturn:
+def _reject_flags(message: str) -> NoReturn:
     raise InputError(f"torchrun: {message}. `torchrun --help` lists its flags.")
 
 
@@ -119,17 +123,20 @@ def torchrun(
     backend: str | None = None,
     share_gpu: bool = False,
     memory: bool = True,
+    on_message: OnMessage | None = None,
 ) -> Run:
-    """Run `fn(*args)` under torchrun with its own `flags`. `fn` joins the group itself.
+    """Run `fn(*args)` on ranks that the real torchrun starts. `fn` calls `init()` itself.
 
-    `ranks`, if given, counts those of all nodes. The results are those of the ranks that this
-    call started: this node's, or under Slurm every node's. Without `memory` the referee
-    measures none, and then costs an operator nothing.
+    `flags` are torchrun's own flags, and `ranks` is the total over all nodes. `on_output(rank,
+    line)` receives what the ranks print, and `on_message(rank, message)` what they pass to
+    `send_message`. With `memory=False` the referee does not measure memory, so it adds no cost to
+    operators. The other arguments are those of `launch`. The results come from this node's ranks,
+    or under Slurm from all nodes.
     """
     parsed, device_request = Flags.parse(flags), DeviceRequest.of(backend, share_gpu)
-    can_meet = parsed.given("--rdzv-endpoint", "--master-addr")
-    # In a Slurm allocation, unless the flags name a meeting place, we start the other nodes too.
-    allocated = 0 if can_meet or parsed.given("--standalone") else slurm.nodes()
+    has_rendezvous = parsed.given("--rdzv-endpoint", "--master-addr")
+    # In a Slurm allocation we also start the other nodes, unless the flags name a rendezvous.
+    allocated = 0 if has_rendezvous or parsed.given("--standalone") else slurm.nodes()
     if ranks:
         parsed = parsed.for_ranks(ranks, allocated)
     if parsed.nodes > 1:
@@ -138,19 +145,19 @@ def torchrun(
         mode = Mode.CALL_WITH_REFEREE if memory else Mode.CALL_WITH_REFEREE_NO_MEMORY
     else:
         mode = Mode.CALL
-    order = Order(pack_call(fn, args), parsed, ranks, device_request, mode, timeout)
-    if (allocated and parsed.given("--nnodes")) or (slurm.on_login_node() and not can_meet):
-        return unpickled(slurm.run_on_nodes(parsed.nodes, order, on_output))
-    if parsed.nodes > 1 and not can_meet:
+    job = NodeJob(pack_call(fn, args), parsed, ranks, device_request, mode, timeout)
+    if (allocated and parsed.given("--nnodes")) or (slurm.on_login_node() and not has_rendezvous):
+        return unpickled(slurm.run_on_nodes(parsed.nodes, job, on_output, on_message))
+    if parsed.nodes > 1 and not has_rendezvous:
         raise InputError(
-            "Several nodes need a place to meet: give --rdzv-backend c10d --rdzv-endpoint "
+            "Several nodes need a rendezvous address: give --rdzv-backend c10d --rdzv-endpoint "
             "HOST:PORT on each, or run this inside a Slurm allocation."
         )
-    return unpickled(run_share(order, on_output))
+    return unpickled(run_on_this_node(job, on_output, on_message))
 
 
-def private_meeting(folder: Path) -> dict[str, str]:
-    """Options for one node. torchrun's own store listens on every interface, even if standalone."""
+def private_rendezvous(folder: Path) -> dict[str, str]:
+    """Return torchrun's options for a file rendezvous. A TCP store would listen everywhere."""
     return {
         "rdzv_backend": "c10d",
         "rdzv_conf": "store_type=file",
@@ -159,31 +166,36 @@ def private_meeting(folder: Path) -> dict[str, str]:
     }
 
 
-def run_share(
-    order: Order, on_output: OnOutput | None, say: Callable[[str], object] = print
+def run_on_this_node(
+    job: NodeJob,
+    on_output: OnOutput | None,
+    on_message: OnMessage | None,
+    notify: Callable[[str], object] = print,
 ) -> Run:
-    """Run this node's share of a job. Its results are left in bytes."""
-    flags, device_request = order.flags, order.device_request
-    if order.ranks:
-        flags.require_total(order.ranks)
-    ranks, one_node, limit = flags.ranks_here(), flags.nodes == 1, wall_clock(order.timeout)
-    backend = announced(choose(ranks, device_request), say) if one_node else device_request.backend
-    job = LaunchRequest(order.packed, ranks, backend or "", order.mode)
+    """Run this node's ranks of a job. The results are still pickled."""
+    flags, device_request = job.flags, job.device_request
+    if job.ranks:
+        flags.require_total(job.ranks)
+    ranks, one_node, limit = flags.ranks_here(), flags.nodes == 1, wall_clock(job.timeout)
+    backend = (
+        announce(choose(ranks, device_request), notify) if one_node else device_request.backend
+    )
+    request = LaunchRequest(job.packed, ranks, backend or "", job.mode)
     environment = rank_environment(backend, ranks, one_node, device_request.share_gpu)
     environment["PYTHONSAFEPATH"] = "1"
     with (
         warm_fork_server() as fork_server,
         fork_server.run_folder() as folder,
-        Supervisor(job, fork_server, folder, on_output) as supervisor,
+        closing(Listener(request, fork_server, folder, on_output, on_message)) as listener,
     ):
-        # Our count goes last, and so wins: torchrun's count of "gpu" would include unusable GPUs.
+        # The last flag wins. We count the ranks, because torchrun's "gpu" includes unusable GPUs.
         words = [f"--log-dir={folder}", *flags.words, f"--nproc-per-node={ranks}"]
         if one_node:
             words = [word for word in words if word != "--standalone"]
-            words += [f"--{name}={value}" for name, value in private_meeting(folder).items()]
-            environment |= OWN_STORE
+            words += [f"--{name}={value}" for name, value in private_rendezvous(folder).items()]
+            environment |= PRIVATE_STORE
         command = [sys.executable, "-m", "torch.distributed.run", *words, "-m", RANK_MODULE]
         fork_server.start(folder, [{}], environment, [*command, str(folder)])
-        run = supervisor.watch(limit)
-        supervisor.dismiss(60 if one_node else 600)  # torchrun waits for the other nodes
+        run = supervise(listener, limit)
+        let_ranks_exit(listener, 60 if one_node else 600)  # torchrun waits for the other nodes
         return run

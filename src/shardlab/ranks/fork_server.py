@@ -1,8 +1,8 @@
-"""The process that starts ranks and outlives its owner just long enough to end them.
+"""The fork server: the process that starts the ranks, and kills them when the run ends.
 
-It reads one JSON order a line. When told to stop, or when its input closes because the kernel was
-killed, it kills all that it started and all that those started. It is run as a script, so that
-torch is imported only if something is to be forked.
+It reads one JSON request per line. On "stop", or when its input closes because its owner has died,
+it kills all its descendants. It runs as a script, so that it imports torch only when it has to fork
+a rank.
 """
 
 import ctypes
@@ -23,32 +23,33 @@ import psutil
 PR_SET_CHILD_SUBREAPER = 36
 
 
-def report(*event: Any) -> None:
+def send_event(*event: Any) -> None:
     with suppress(BrokenPipeError):
         os.write(1, json.dumps(event).encode() + b"\n")
 
 
-def become(order: dict[str, Any], variables: dict[str, str]) -> NoReturn:
+def run_child(request: dict[str, Any], variables: dict[str, str]) -> NoReturn:
+    """In a forked child: execute the request's command, or become a rank."""
     try:
         os.setpgid(0, 0)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        log = os.open(os.path.join(order["folder"], "log"), os.O_WRONLY | os.O_APPEND)
+        log = os.open(os.path.join(request["folder"], "log"), os.O_WRONLY | os.O_APPEND)
         os.dup2(log, 1)
         os.dup2(log, 2)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         with suppress(OSError):
-            os.chdir(order["cwd"])
+            os.chdir(request["cwd"])
         os.environ.clear()
-        os.environ.update(order["environment"] | variables)
-        if order["command"]:
-            os.execvp(order["command"][0], order["command"])
-        import_module("shardlab.ranks.rank").main(order["folder"])
+        os.environ.update(request["environment"] | variables)
+        if request["command"]:
+            os.execvp(request["command"][0], request["command"])
+        import_module("shardlab.ranks.rank").main(request["folder"])
     except BaseException:
         traceback.print_exc()
     os._exit(1)
 
 
-def end_all(children: dict[int, int]) -> None:
+def kill_descendants(children: dict[int, int]) -> None:
     while True:
         descendants = psutil.Process().children(recursive=True)
         for pid in children:
@@ -74,28 +75,28 @@ def serve(children: dict[int, int]) -> None:
             line = sys.stdin.readline()
             if not line:
                 return
-            order = json.loads(line)
-            if order == "stop":
-                end_all(children)
-                report("stopped")
+            request = json.loads(line)
+            if request == "stop":
+                kill_descendants(children)
+                send_event("stopped")
                 continue
-            for name in order["preload"]:
+            for name in request["preload"]:
                 if name not in sys.modules:
                     gc.disable()  # a tenth of torch's import goes to collections that find nothing
                     import_module(name)
                     # Without this, a forked rank's first collection would copy every page.
                     gc.freeze()
                     gc.enable()
-            for index, variables in enumerate(order["processes"]):
+            for index, variables in enumerate(request["processes"]):
                 pid = os.fork()
                 if pid == 0:
-                    become(order, variables)
+                    run_child(request, variables)
                 children[pid] = index
-            report("started")
+            send_event("started")
         for pid in list(children):
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
-                report("exit", children.pop(pid), os.waitstatus_to_exitcode(status))
+                send_event("exit", children.pop(pid), os.waitstatus_to_exitcode(status))
 
 
 def main(home: str) -> None:
@@ -107,7 +108,7 @@ def main(home: str) -> None:
     try:
         serve(children)
     finally:
-        end_all(children)
+        kill_descendants(children)
         shutil.rmtree(home, ignore_errors=True)
     os._exit(0)  # unloading torch takes half a second
 

@@ -1,8 +1,8 @@
-"""Which of a machine's GPUs this torch can use, and what is wrong with the others.
+"""Find out which GPUs this torch can use, and why it cannot use the others.
 
-`torch.cuda.device_count()` also counts GPUs whose driver is too old, and those that torch has no
-kernels for. Finding out starts CUDA, after which a process ignores `CUDA_VISIBLE_DEVICES`, so a
-launcher runs this module in a process of its own.
+`torch.cuda.device_count()` also counts GPUs whose driver is too old, and GPUs that torch has no
+kernels for. The test initializes CUDA, after which a process ignores `CUDA_VISIBLE_DEVICES`, so a
+launcher runs the test in a subprocess.
 """
 
 import ctypes
@@ -22,32 +22,33 @@ import torch.distributed as dist
 
 from shardlab.ranks.starter import python_environment
 
-_HOW = "pytorch.org/get-started has the command"
+_INSTALL_HINT = "pytorch.org/get-started has the command"
 _CPU_BUILD = (
-    f"This machine has a GPU, but this torch is a CPU-only build: install a CUDA build ({_HOW})."
+    "This machine has a GPU, but this torch is a CPU-only build: install a CUDA build "
+    f"({_INSTALL_HINT})."
 )
-# Starts the probe's own line, to tell it from whatever the driver or srun prints.
-_MARK = "cards "
+# Distinguishes the probe's report from anything that the driver or srun prints.
+_REPORT_PREFIX = "gpus "
 
 
-class Cards(NamedTuple):
+class GpuReport(NamedTuple):
     usable: tuple[int, ...] = ()  # torch's device numbers
-    problem: str = ""  # a sentence or two on the GPUs that are here and not usable
+    problem: str = ""  # why the other GPUs of this machine are not usable
 
 
-def here() -> Cards:
+def probe() -> GpuReport:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible == "":
-        return Cards()
+        return GpuReport()
     if "RANK" in os.environ or not torch.cuda.device_count():
         return _inspect()
-    return ask((), visible)
+    return probe_in_subprocess((), visible)
 
 
 @cache
-def ask(launcher: tuple[str, ...], key: str | None) -> Cards:
-    """What a process started by `launcher` finds. It is asked again only for another `key`."""
-    command = [*launcher, sys.executable, "-P", "-c", f"import {__name__} as c; c.report()"]
+def probe_in_subprocess(launcher: tuple[str, ...], key: str | None) -> GpuReport:
+    """Probe in a process started by the `launcher` command. Results are cached by `key`."""
+    command = [*launcher, sys.executable, "-P", "-c", f"import {__name__} as m; m.print_report()"]
     try:
         done = subprocess.run(
             command,
@@ -59,40 +60,44 @@ def ask(launcher: tuple[str, ...], key: str | None) -> Cards:
             timeout=300,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        return Cards(problem=f"The GPUs could not be examined ({error}).")
+        return GpuReport(problem=f"The GPUs could not be examined ({error}).")
     for line in done.stdout.splitlines():
-        if line.startswith(_MARK):
-            usable, problem = json.loads(line.removeprefix(_MARK))
-            return Cards(tuple(usable), problem)
+        if line.startswith(_REPORT_PREFIX):
+            usable, problem = json.loads(line.removeprefix(_REPORT_PREFIX))
+            return GpuReport(tuple(usable), problem)
     last = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
-    return Cards(problem=f"The GPUs could not be examined ({last}).")
+    return GpuReport(problem=f"The GPUs could not be examined ({last}).")
 
 
-def report() -> None:
-    print(_MARK + json.dumps(_inspect()))
+def print_report() -> None:
+    print(_REPORT_PREFIX + json.dumps(_inspect()))
 
 
-def _inspect() -> Cards:
+def _inspect() -> GpuReport:
     if not (torch.version.cuda or torch.version.hip):
-        return Cards(problem=_CPU_BUILD if _driver_lists_a_gpu() else "")
+        return GpuReport(problem=_CPU_BUILD if _driver_lists_a_gpu() else "")
     if not (count := torch.cuda.device_count()):
-        return Cards()
+        return GpuReport()
     if not dist.is_nccl_available():
-        return Cards(problem="This torch was built without NCCL: use Linux, or WSL2 on Windows.")
+        return GpuReport(
+            problem="This torch was built without NCCL: use Linux, or WSL2 on Windows."
+        )
     # Catch torch's warnings about a GPU: each is a page long.
-    with warnings.catch_warnings(record=True) as said:
+    with warnings.catch_warnings(record=True) as messages:
         warnings.simplefilter("always")
         if not torch.cuda.is_available():
-            return Cards(problem=_why_cuda_fails([str(warning.message) for warning in said]))
+            return GpuReport(
+                problem=_why_cuda_fails([str(warning.message) for warning in messages])
+            )
         built = torch.cuda.get_arch_list()
         found = [torch.cuda.get_device_properties(index) for index in range(count)]
     usable, problem = [], ""
-    for index, card in enumerate(found):
-        if torch.version.hip or has_kernels(built, architecture := 10 * card.major + card.minor):
+    for index, gpu in enumerate(found):
+        if torch.version.hip or has_kernels(built, architecture := 10 * gpu.major + gpu.minor):
             usable.append(index)
         else:
-            problem = _lacks_kernels(f"GPU {index}, a {card.name},", architecture, built)
-    return Cards(tuple(usable), problem)
+            problem = _lacks_kernels(f"GPU {index}, a {gpu.name},", architecture, built)
+    return GpuReport(tuple(usable), problem)
 
 
 @cache
@@ -124,11 +129,11 @@ def _lacks_kernels(gpu: str, architecture: int, built: Sequence[str]) -> str:
     wanted = "CUDA 12.6, which has sm_50 to sm_90" if is_old else "a newer CUDA"
     return (
         f"{gpu} is sm_{architecture}, and this torch has kernels only for {', '.join(built)}: "
-        f"install a build for {wanted} ({_HOW})."
+        f"install a build for {wanted} ({_INSTALL_HINT})."
     )
 
 
-def _why_cuda_fails(said: list[str]) -> str:
+def _why_cuda_fails(messages: list[str]) -> str:
     version = ctypes.c_int()  # such as 12020, for 12.2
     ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
     major, minor = version.value // 1000, version.value % 1000 // 10
@@ -136,7 +141,7 @@ def _why_cuda_fails(said: list[str]) -> str:
         return (
             f"The NVIDIA driver supports CUDA {major}.{minor}, and this torch needs "
             f"{torch.version.cuda}: update the driver, or install a build of torch for CUDA "
-            f"{major} ({_HOW})."
+            f"{major} ({_INSTALL_HINT})."
         )
-    cause = said[0].split(" (Triggered internally")[0] if said else "torch gives no reason"
+    cause = messages[0].split(" (Triggered internally")[0] if messages else "torch gives no reason"
     return f"This machine has a GPU, but CUDA does not start ({cause}): see if nvidia-smi works."

@@ -1,4 +1,4 @@
-"""Limits on a run: its time, and for a check also its memory and its processes."""
+"""Limits on a run's time, memory and number of processes."""
 
 import time
 from collections.abc import Callable
@@ -12,13 +12,13 @@ from shardlab.ranks.starter import ForkServer
 
 
 class ResourceLimit(NamedTuple):
-    """A limit on something other than time, which a run has passed."""
+    """An exceeded limit on something other than time."""
 
     name: str
 
 
-# The supervisor calls this several times a second. It returns None while the run may go on, and
-# then the name of the time limit that was passed, or a `ResourceLimit`.
+# The supervisor calls this several times per second. It returns None while the run may continue,
+# and otherwise the name of the exceeded time limit, or a `ResourceLimit`.
 Limit = Callable[[], str | ResourceLimit | None]
 
 
@@ -27,21 +27,21 @@ def wall_clock(seconds: float | None) -> Limit:
         raise InputError(f"A time limit is a number of seconds above 0, not {seconds}.")
     start: float | None = None
 
-    def passed() -> str | None:
+    def exceeded() -> str | None:
         nonlocal start
         start = start or time.monotonic()  # at the first call, so a cold start is not counted
         if seconds is not None and time.monotonic() - start > seconds:
             return f"the time limit of {seconds:g} s"
         return None
 
-    return passed
+    return exceeded
 
 
 class Budget:
-    """Limits for a check, which must not depend on how busy the machine is.
+    """Limits whose outcome does not depend on how busy the machine is.
 
-    A run is charged the processor time that it used, and the time in which none of its threads
-    even wanted a processor. Time spent waiting for one is free.
+    A run is charged for its CPU time, and for the time in which all its threads were asleep. Time
+    spent waiting for a free core is not charged.
     """
 
     PERIOD = 0.2
@@ -51,24 +51,24 @@ class Budget:
     ) -> None:
         self.fork_server = fork_server
         self.seconds, self.memory, self.processes = seconds, memory, processes
-        self._used: dict[int, float] = {}
+        self._cpu_seconds: dict[int, float] = {}
         self._idle = 0.0
-        self._looked = time.monotonic()
+        self._last_check = time.monotonic()
 
     def __call__(self) -> str | ResourceLimit | None:
-        if time.monotonic() - self._looked < self.PERIOD:
+        if time.monotonic() - self._last_check < self.PERIOD:
             return None
-        self._looked = time.monotonic()
-        before, memory, busy = sum(self._used.values()), 0, False
+        self._last_check = time.monotonic()
+        before, memory, busy = sum(self._cpu_seconds.values()), 0, False
         processes = self.fork_server.descendants()
         if len(processes) > self.processes:
             return ResourceLimit(f"the limit of {self.processes} processes")
         for process in processes:
             with suppress(psutil.Error), process.oneshot():
-                self._used[process.pid] = sum(process.cpu_times()[:2])
+                self._cpu_seconds[process.pid] = sum(process.cpu_times()[:2])
                 memory += process.memory_info().rss
                 busy |= process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
-        used = sum(self._used.values())
+        used = sum(self._cpu_seconds.values())
         if not busy and used - before < self.PERIOD / 2:
             self._idle += self.PERIOD
         if memory > self.memory:

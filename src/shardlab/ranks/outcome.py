@@ -1,10 +1,11 @@
-"""The two ways in which a run ends."""
+"""The two results of a run: a `Run` if it succeeded, and a `RankError` if it failed."""
 
 import pickle
+import traceback
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from shardlab.trace import Trace
+from shardlab.trace import Trace, lines
 from shardlab.trace.record import Line
 from shardlab.trace.stopwatch import RankTime
 
@@ -15,27 +16,39 @@ ErrorKind = Literal[
     "crash",  # a rank's process exited, or died of a signal other than SIGKILL
     "killed",  # by SIGKILL, as when the machine runs out of memory
     "time limit",
-    "resource limit",  # a check's limit on memory or on processes
+    "resource limit",  # a limit on memory or on the number of processes
     "launcher",  # the ranks could not be started, or what started them has died
 ]
 
 
 @dataclass(frozen=True)
 class Run:
+    """The result of `launch` or `torchrun`. Each list except `warnings` has one entry per rank."""
+
     results: list[Any]  # what each rank returned
     trace: Trace = field(repr=False)  # empty if the referee was off
-    warnings: list[str]  # NCCL's rules that the run broke, and what finished but looks wrong
+    warnings: list[str]  # broken NCCL rules, and other likely bugs that did not stop the run
     referee_stopped: str = field(default="", repr=False)  # why, if it stopped watching early
-    trace_is_cut: bool = field(default=False, repr=False)  # the run was longer than a trace holds
-    times: list[RankTime] = field(default_factory=list, repr=False)  # where each rank's went
+    trace_is_cut: bool = field(default=False, repr=False)  # the trace reached its size limit
+    times: list[RankTime] = field(default_factory=list, repr=False)  # compute and waiting times
 
 
 class Raised(NamedTuple):
     """An exception on a rank, as plain data."""
 
     type: str  # with its module, such as "builtins.KeyError"; empty if the rank did not name one
-    text: str  # as a traceback ends, such as "KeyError: 'key'"
-    frames: tuple[Line, ...]  # the user's own, outermost first
+    text: str  # the last line of the traceback, such as "KeyError: 'key'"
+    frames: tuple[Line, ...]  # the user's own code, outermost first
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Raised":
+        frames = tuple(lines.shown(traceback.walk_tb(error.__traceback__)))
+        text = "".join(traceback.format_exception_only(error)).strip()
+        return cls(f"{type(error).__module__}.{type(error).__qualname__}", text[:4000], frames[-6:])
+
+
+def format_traceback(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error))[-20_000:]
 
 
 class RankError(RuntimeError):
@@ -55,7 +68,7 @@ class RankError(RuntimeError):
     ) -> None:
         super().__init__(diagnosis)
         self.trace = trace
-        self.details = details  # the whole traceback, where a rank raised
+        self.details = details  # the full traceback, if a rank raised an exception
         self.kind: ErrorKind = kind
         self.raised = raised  # the exception that the diagnosis is about, if it is about one
 
@@ -65,5 +78,5 @@ class RankError(RuntimeError):
 
 
 def unpickled(run: Run) -> Run:
-    """Load the results. A supervisor leaves them in bytes, since a check must not unpickle."""
+    """Unpickle the results. `supervise` does not, because the ranks may run untrusted code."""
     return replace(run, results=[pickle.loads(result) for result in run.results])

@@ -1,4 +1,4 @@
-"""What the ranks print: cut into lines, labelled, and limited."""
+"""Split what the ranks print into lines, label each line with its rank, and limit the amount."""
 
 import re
 from collections import defaultdict
@@ -12,7 +12,7 @@ OnOutput = Callable[[int, str], None]
 
 
 def warning_in(line: str) -> str | None:
-    """The text of a warning from Python, or from torch's C++ without its rank and time."""
+    """Return the text of a Python or C++ warning, without its rank and time. Else None."""
     found = _WARNING.match(line)
     return found and found[1]
 
@@ -24,16 +24,16 @@ def print_labelled(rank: int, line: str) -> None:
 class Output:
     def __init__(self, on_output: OnOutput | None) -> None:
         self._show = on_output or print_labelled
-        # A caller that takes the lines itself also limits them itself.
-        self._room = float("inf") if on_output else MAX_LINES
+        # A caller that passes `on_output` applies its own limit.
+        self._lines_left = float("inf") if on_output else MAX_LINES
         self._partial: dict[int, bytes] = defaultdict(bytes)
         self._warned: set[str] = set()  # every rank gives the same warnings
 
     def feed(self, rank: int, data: bytes) -> None:
-        if self._room < 0:
+        if self._lines_left < 0:
             return
         *lines, rest = (self._partial[rank] + data).split(b"\n")
-        self._partial[rank] = _as_a_terminal_shows(rest)[: MAX_LINE_BYTES + 1]
+        self._partial[rank] = _after_last_redraw(rest)[: MAX_LINE_BYTES + 1]
         for line in lines:
             self._emit(rank, line)
 
@@ -44,20 +44,20 @@ class Output:
         self._partial.clear()
 
     def _emit(self, rank: int, line: bytes) -> None:
-        line = _as_a_terminal_shows(line).rstrip(b"\r")
-        cut = " …" if len(line) > MAX_LINE_BYTES else ""
-        text = line[:MAX_LINE_BYTES].decode(errors="replace") + cut
+        line = _after_last_redraw(line).rstrip(b"\r")
+        ellipsis = " …" if len(line) > MAX_LINE_BYTES else ""
+        text = line[:MAX_LINE_BYTES].decode(errors="replace") + ellipsis
         if warning := warning_in(text):
             if warning in self._warned:
                 return
             self._warned.add(warning)
-        if self._room > 0:
+        if self._lines_left > 0:
             self._show(rank, text)
-        elif self._room == 0:
+        elif self._lines_left == 0:
             self._show(rank, f"The ranks have printed {MAX_LINES:,} lines. The rest is not shown.")
-        self._room -= 1
+        self._lines_left -= 1
 
 
-def _as_a_terminal_shows(line: bytes) -> bytes:
+def _after_last_redraw(line: bytes) -> bytes:
     """A progress bar redraws itself after a carriage return: keep its last state."""
     return line[line.rfind(b"\r", 0, -1) + 1 :]

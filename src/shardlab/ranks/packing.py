@@ -1,4 +1,4 @@
-"""Carrying functions to the ranks, with the text of the cells that defined them."""
+"""Pickle functions for the ranks, together with the source of the cells that defined them."""
 
 import dis
 import io
@@ -14,8 +14,8 @@ from typing import Any
 import cloudpickle
 import torch
 
-from shardlab.errors import PLACEHOLDER, InputError
-from shardlab.ranks import decorated
+from shardlab.errors import InputError
+from shardlab.ranks import decorators
 from shardlab.torch_private import storage_on_cpu
 from shardlab.trace.lines import CELL_NAMES
 
@@ -32,7 +32,7 @@ class _Pickler(cloudpickle.Pickler):
             return marshal.loads, (marshal.dumps(obj),)
         if isinstance(obj, ModuleType) and type(obj) is not ModuleType:  # torch's `config` modules
             return import_module, (obj.__name__,)
-        if wrapper := decorated.reduce(obj):
+        if wrapper := decorators.reduce(obj):
             return wrapper
         reduced = super().reducer_override(obj)
         if isinstance(obj, FunctionType) and reduced is not NotImplemented:
@@ -41,7 +41,7 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def register_cell(file: str, name: str, source: str) -> None:
-    """Let diagnoses quote code that was compiled under that file name, and call it `name`."""
+    """Register a cell's source, so that diagnoses can quote it and call it `name`."""
     CELL_NAMES[file] = name
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
 
@@ -65,6 +65,7 @@ def cell_name(file: str) -> str | None:
 
 
 def pack(value: Any) -> bytes:
+    """Pickle `value` by cloudpickle, preceded by the cells that its functions come from."""
     buffer = io.BytesIO()
     pickler = _Pickler(buffer)
     pickler.dump(value)
@@ -115,31 +116,12 @@ def instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def carried(value: Any) -> list[FunctionType]:
-    """The notebook's functions and methods that `value` is or uses, found without running it."""
+    """Return the functions and methods that pickling `value` would send by value."""
     pickler = _Pickler(io.BytesIO())
     pickler.dump(value)
     return pickler.functions
 
 
 def top_name(function: FunctionType) -> str:
-    """The name under which the notebook defined this function, or the class that holds it."""
+    """Return the function's name, or for a method the name of its top-level class."""
     return function.__qualname__.split(".")[0]
-
-
-def stub_lines(function: FunctionType) -> list[int]:
-    """The lines at which it still raises a stub's NotImplementedError."""
-    return [
-        step.positions.lineno or 0
-        for step in instructions(function.__code__)
-        if isinstance(step.argval, str) and step.argval == PLACEHOLDER and step.positions
-    ]
-
-
-def unfinished(value: Any) -> list[str]:
-    """The exercises that `value` is or uses, and that still have a stub."""
-    return list(dict.fromkeys(map(top_name, filter(stub_lines, carried(value)))))
-
-
-def ask_to_finish(names: list[str]) -> None:
-    exercises, them = ("exercises", "them") if len(names) > 1 else ("exercise", "it")
-    print(f"Finish the {exercises} {', '.join(names)} first: this cell uses {them}.")

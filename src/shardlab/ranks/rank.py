@@ -1,7 +1,7 @@
-"""The life of one rank: call the launcher, run its job, report, and wait to be dismissed.
+"""The main program of a rank: connect to the launcher, run the job, and report the result.
 
-A rank that has failed or returned stays alive. Its peers would otherwise fail too, with errors
-about a closed connection that hide the first cause.
+A rank that has failed or returned stays alive until the launcher lets it exit. Otherwise its peers
+would fail too, with errors about a closed connection that hide the root cause.
 """
 
 import faulthandler
@@ -21,14 +21,14 @@ import numpy
 import torch
 import torch.distributed as dist
 
+from shardlab.ranks.connection import Connection, connect
 from shardlab.ranks.devices import init
-from shardlab.ranks.link import Link, connect
 from shardlab.ranks.packing import pack_result, unpack
 from shardlab.ranks.request import Mode
 from shardlab.torch_private import set_env_rendezvous, world_backend
 from shardlab.trace import lines
 
-_IDENTITY = ("rank", "world_size")
+_RANK_AND_SIZE = ("rank", "world_size")
 
 
 def _redirect_output(folder: str) -> None:
@@ -47,35 +47,35 @@ def _show_warning(message: Warning | str, category: type[Warning], *where: Any, 
     print(f"{category.__name__}{place and ' at '}{place}: {' '.join(str(message).split())}")
 
 
-def meet_through_files(folder: str) -> None:
-    """Make `init_process_group()` use a file, where it would listen on every interface."""
+def use_file_rendezvous(folder: str) -> None:
+    """Make `init_process_group()` use a file store. A TCP store listens on every interface."""
     count = itertools.count()
 
     def rendezvous(url: str, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:
         given = dict(parse_qsl(urlparse(url).query))
-        rank, ranks = (int(given.get(key) or os.environ[key.upper()]) for key in _IDENTITY)
+        rank, ranks = (int(given.get(key) or os.environ[key.upper()]) for key in _RANK_AND_SIZE)
         yield dist.FileStore(os.path.join(folder, f"store{next(count)}"), ranks), rank, ranks
 
     set_env_rendezvous(rendezvous)
 
 
 def wait_for_gpu() -> None:
-    """A rank has not finished until its GPU has."""
+    """Block until the GPU has finished its queued work, if this rank uses a GPU."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
 
 
-def _work(link: Link) -> bytes:
-    if link.mode.creates_group:
+def _run_job(connection: Connection) -> bytes:
+    if connection.mode.creates_group:
         init()
-    recorder = link.start_recorder() if link.mode.has_referee else None
+    recorder = connection.start_recorder() if connection.mode.has_referee else None
     with recorder or nullcontext():
-        function, args = unpack(link.packed)
-        link.packed = b""
-        if link.mode.creates_group and dist.get_backend() == "gloo":
+        function, args = unpack(connection.packed)
+        connection.packed = b""
+        if connection.mode.creates_group and dist.get_backend() == "gloo":
             # Start together, so that the timelines line up. The backend's barrier is not recorded.
             world_backend(torch.device("cpu")).barrier().wait()
-        link.record("begin", time.monotonic())
+        connection.record("begin", time.monotonic())
         try:
             result = function(*args)
         except SystemExit as stop:
@@ -85,7 +85,7 @@ def _work(link: Link) -> bytes:
         wait_for_gpu()
         if recorder:
             recorder.finish()
-    if link.mode.is_untrusted:
+    if connection.mode.is_untrusted:
         return bytes(result)
     try:
         return pack_result(result)
@@ -95,23 +95,23 @@ def _work(link: Link) -> bytes:
 
 def main(folder: str) -> None:
     _redirect_output(folder)
-    link = Link(folder)
-    sys.path[:], sys.argv[:] = link.sys_path, ["rank"]
+    connection = Connection(folder)
+    sys.path[:], sys.argv[:] = connection.sys_path, ["rank"]
     faulthandler.enable(os.open(os.path.join(folder, "log"), os.O_WRONLY | os.O_APPEND), False)
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].split(",")[0]))
     torch.default_generator.seed()  # forked ranks would all draw the same numbers
     numpy.random.seed()
-    if link.mode is not Mode.CALL_MULTI_NODE:
-        meet_through_files(folder)
+    if connection.mode is not Mode.CALL_MULTI_NODE:
+        use_file_rendezvous(folder)
     try:
-        payload = _work(link)
+        payload = _run_job(connection)
     except BaseException as error:
         sys.stdout.flush()
-        link.report(error)
+        connection.report_error(error)
         raise
     sys.stdout.flush()
-    link.send("return", payload=payload)
-    link.dismissed.wait()
+    connection.send("return", payload=payload)
+    connection.may_exit.wait()
     if dist.is_initialized():
         dist.destroy_process_group()
 

@@ -1,4 +1,4 @@
-"""One rank of `shardlab run`: it is `python SCRIPT`, with a recorder installed first."""
+"""One rank of `shardlab run`: install the recorder, and then behave like `python SCRIPT`."""
 
 import atexit
 import json
@@ -11,8 +11,8 @@ from types import ModuleType
 from typing import NoReturn
 
 from shardlab.ranks import cpu_instead
-from shardlab.ranks.link import Link
-from shardlab.ranks.rank import meet_through_files, wait_for_gpu
+from shardlab.ranks.connection import Connection
+from shardlab.ranks.rank import use_file_rendezvous, wait_for_gpu
 from shardlab.trace import lines
 
 
@@ -29,12 +29,12 @@ def _run_module(name: str) -> None:
     if spec := PathFinder.find_spec(name.partition(".")[0]):
         folders = [folder + os.sep for folder in spec.submodule_search_locations or ()]
         lines.OWN_FOLDERS.extend(folders or [spec.origin or name])
-    # Kept, so that the script's variables last until Python exits, as they would without us.
+    # Keep the script's variables alive until Python exits, as `python -m` does.
     globals()["script"] = runpy.run_module(name, run_name="__main__", alter_sys=True)
 
 
 def run_main(argv: list[str], is_module: bool) -> None:
-    """As `python SCRIPT ARGS…` does, or `python -m`."""
+    """Run a script as `python SCRIPT ARGS…` does, or a module as `python -m` does."""
     sys.argv[:] = argv
     _run_module(argv[0]) if is_module else _run_file(Path(argv[0]))
 
@@ -47,21 +47,23 @@ def _without_our_frames(error: BaseException) -> BaseException:
 
 
 def main(folder: str) -> None:
-    link = Link(folder)
-    order, process, exit_at_once = json.loads(link.packed), os.getpid(), os._exit
-    os.environ.update(order["environment"])
-    meet_through_files(folder)
-    recorder = link.start_recorder().__enter__()
-    if order["no_gpus"]:
-        cpu_instead.install(order["no_gpus"], lambda text: link.record("notice", text))
+    connection = Connection(folder)
+    job, process, exit_at_once = json.loads(connection.packed), os.getpid(), os._exit
+    os.environ.update(job["environment"])
+    use_file_rendezvous(folder)
+    recorder = connection.start_recorder().__enter__()
+    if job["no_gpus"]:
+        cpu_instead.install(
+            job["no_gpus"], lambda text: connection.record("message", {"notice": text})
+        )
 
     def finish() -> None:
-        if os.getpid() == process and not link.dismissed.is_set():
+        if os.getpid() == process and not connection.may_exit.is_set():
             wait_for_gpu()
             recorder.finish()
             recorder.__exit__()
-            link.send("return")
-            link.dismissed.wait()
+            connection.send("return")
+            connection.may_exit.wait()
 
     def finish_and_exit(status: int) -> NoReturn:
         if status == 0:
@@ -72,13 +74,13 @@ def main(folder: str) -> None:
     atexit.register(finish)
     os._exit = finish_and_exit
     try:
-        run_main(order["argv"], order["is_module"])
+        run_main(job["argv"], job["is_module"])
     except BaseException as error:
         if (isinstance(error, SystemExit) and not error.code) or os.getpid() != process:
             raise
-        if order["no_gpus"]:
-            cpu_instead.explain(error, order["no_gpus"])
-        link.report(_without_our_frames(error))
+        if job["no_gpus"]:
+            cpu_instead.explain(error, job["no_gpus"])
+        connection.report_error(_without_our_frames(error))
         raise
 
 

@@ -1,6 +1,6 @@
-"""Running someone's own script under the real torchrun, with the referee on each rank.
+"""`shardlab run`: run a user's script under the real torchrun, with the referee on each rank.
 
-The script keeps our terminal: its input and output pass through nothing of ours.
+The script inherits our terminal, so its input and output do not pass through the launcher.
 """
 
 import argparse
@@ -18,15 +18,16 @@ import psutil
 from shardlab.errors import InputError
 from shardlab.ranks import causes, gpu_probe
 from shardlab.ranks.devices import LOOPBACK, DeviceRequest
-from shardlab.ranks.elastic import OWN_STORE, Flags, private_meeting
+from shardlab.ranks.elastic import PRIVATE_STORE, Flags, private_rendezvous
 from shardlab.ranks.limits import ResourceLimit, wall_clock
+from shardlab.ranks.listener import Listener
 from shardlab.ranks.outcome import RankError, Run
 from shardlab.ranks.request import LaunchRequest, Mode
 from shardlab.ranks.starter import ForkServer, python_environment
-from shardlab.ranks.supervisor import Supervisor
+from shardlab.ranks.supervisor import let_ranks_exit, supervise
 
-STALL = 60.0  # seconds without a call, while a rank waits, before the user is told where they are
-GRACE = 30.0  # seconds that torchrun gives its ranks after a signal
+STALL_SECONDS = 60.0  # when a rank has waited this long, print where the ranks are
+SHUTDOWN_SECONDS = 30.0  # how long torchrun waits for its ranks after a signal
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -41,21 +42,23 @@ def require_python(options: argparse.Namespace) -> None:
 
 
 class ScriptRun:
-    """`options` are those that torchrun's parser gave. `say` gets notices and warnings at once."""
+    """One run of a script. `options` come from torchrun's parser, and `notify` prints notices."""
 
     def __init__(
-        self, options: argparse.Namespace, cpu: bool, timeout: float | None, say: Callable
+        self, options: argparse.Namespace, cpu: bool, timeout: float | None, notify: Callable
     ) -> None:
-        self.options, self.say = options, say
-        self.signal = 0  # that ended the run
+        self.options, self.notify = options, notify
+        self.signal = 0  # the signal that ended the run, if any
         self.trace_is_cut = False
         self._limit = wall_clock(timeout)
-        self._said: set[str] = set()
-        self._stall_told = 0.0
+        self._printed: set[str] = set()
+        self._stall_reported_at = 0.0
         self.ranks = self._count_ranks()
         self.no_gpus = self._why_no_gpus(cpu)
         if options.max_restarts:
-            say("--max-restarts is left out: the first failure ends the run, with its diagnosis.")
+            notify(
+                "--max-restarts is left out: the first failure ends the run, with its diagnosis."
+            )
 
     def _count_ranks(self) -> int:
         options = self.options
@@ -71,40 +74,40 @@ class ScriptRun:
         return flags.ranks_here()
 
     def _why_no_gpus(self, cpu: bool) -> str:
-        """Empty if every rank can have one."""
+        """Return why the ranks must run on the CPU, or "" if each can have a GPU."""
         if cpu or DeviceRequest.of().backend == "gloo":
             return "The GPUs are turned off" if cpu else "No GPU is visible"
-        usable, problem = gpu_probe.here()
+        usable, problem = gpu_probe.probe()
         if len(usable) >= self.ranks:
             return ""
         if usable or problem:
             shortage = f"{self.ranks} ranks need a GPU each, and torch can use {len(usable)}"
-            self.say(f"{problem} {shortage}, so they run on the CPU.".strip())
+            self.notify(f"{problem} {shortage}, so they run on the CPU.".strip())
         return "There are too few GPUs" if usable else "There is no GPU here"
 
     def _environment(self) -> dict[str, str]:
         defaults = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
         if self.ranks > 1:
-            defaults["OMP_NUM_THREADS"] = "1"  # as torchrun would, less its warning
+            defaults["OMP_NUM_THREADS"] = "1"  # torchrun would set this too, with a warning
         hidden = {"CUDA_VISIBLE_DEVICES": ""} if self.no_gpus else {}
-        return defaults | python_environment() | OWN_STORE | hidden
+        return defaults | python_environment() | PRIVATE_STORE | hidden
 
     def _request(self) -> LaunchRequest:
         options = self.options
-        port = options.master_port  # the ranks meet through a file, but a script may read it
-        order = {
+        port = options.master_port  # the rendezvous uses a file, but a script may read this
+        job = {
             "argv": [options.training_script, *options.training_script_args],
             "is_module": options.module,
             "no_gpus": self.no_gpus,
             "environment": {"MASTER_PORT": str(port)} if port else {},
         }
-        backend, packed = "gloo" if self.no_gpus else "nccl", json.dumps(order).encode()
+        backend, packed = "gloo" if self.no_gpus else "nccl", json.dumps(job).encode()
         return LaunchRequest(packed, self.ranks, backend, Mode.SCRIPT)
 
     def _torchrun_options(self, folder: Path) -> dict[str, object]:
         options = self.options
         wants_logs = options.redirects != "0" or options.tee != "0"
-        return (vars(options) | private_meeting(folder)) | {
+        return (vars(options) | private_rendezvous(folder)) | {
             "nproc_per_node": str(self.ranks),
             "standalone": False,
             "max_restarts": 0,
@@ -120,65 +123,79 @@ class ScriptRun:
         """Raises `RankError` if the script fails or hangs, or a signal ends it."""
         terminal = [os.dup(stream) for stream in (0, 1, 2)]
         with (
-            closing(ForkServer(lend=terminal)) as fork_server,
+            closing(ForkServer(pass_fds=terminal)) as fork_server,
             fork_server.run_folder() as folder,
-            Supervisor(self._request(), fork_server, folder, None) as supervisor,
-            self._noting_signals(),
+            closing(
+                Listener(self._request(), fork_server, folder, None, self._on_message)
+            ) as listener,
+            self._catching_signals(),
         ):
-            agent = [sys.executable, "-P", str(Path(__file__).with_name("agent.py"))]
-            order = json.dumps([self._torchrun_options(folder), terminal])
-            fork_server.start(folder, [{}], self._environment(), [*agent, order])
+            agent = [sys.executable, "-P", str(Path(__file__).with_name("torchrun_agent.py"))]
+            job = json.dumps([self._torchrun_options(folder), terminal])
+            fork_server.start(folder, [{}], self._environment(), [*agent, job])
             try:
-                run = supervisor.watch(lambda: self._look(supervisor))
+                run = supervise(listener, lambda: self._check_progress(listener))
             except RankError:
-                self._pass_on(supervisor.notices, supervisor.referee.doubts.found.values())
+                self._print_new_warnings(listener.referee.doubts.found.values())
                 if self.signal:
-                    self._forward_signal(fork_server, supervisor)
+                    self._forward_signal(listener)
                 raise
             finally:
-                self.trace_is_cut = supervisor.referee.trace_is_cut
-            self._pass_on(supervisor.notices, run.warnings)
-            supervisor.dismiss(10 * GRACE)
+                self.trace_is_cut = listener.referee.trace_is_cut
+            self._print_new_warnings(run.warnings)
+            let_ranks_exit(listener, 10 * SHUTDOWN_SECONDS)
             if failure := causes.reported_by_torchrun((folder / "log").read_text(errors="replace")):
                 text = f"{causes.crash(*failure)} That was after the script's last line."
                 raise RankError(text, run.trace, kind="crash")
             return run
 
-    def _look(self, supervisor: Supervisor) -> str | ResourceLimit | None:
+    def _check_progress(self, listener: Listener) -> str | ResourceLimit | None:
         """Called while the ranks run. Returns the reason to stop them, if there is one."""
-        self._pass_on(supervisor.notices, supervisor.referee.doubts.found.values())
-        is_silent = time.monotonic() - supervisor.heard > STALL
-        if is_silent and supervisor.heard > self._stall_told and supervisor.referee.awaited():
-            places = supervisor.whereabouts()
-            self._stall_told = supervisor.heard
-            self.say(f"No call for {STALL:g} s. The run goes on, and the ranks are here:\n{places}")
+        self._print_new_warnings(listener.referee.doubts.found.values())
+        is_silent = time.monotonic() - listener.last_event_time > STALL_SECONDS
+        if (
+            is_silent
+            and listener.last_event_time > self._stall_reported_at
+            and listener.referee.awaited()
+        ):
+            places = listener.locate_ranks()
+            self._stall_reported_at = listener.last_event_time
+            silence = f"No call for {STALL_SECONDS:g} s"
+            self.notify(f"{silence}. The run goes on, and the ranks are here:\n{places}")
         if self.signal:
             return "your interrupt" if self.signal == signal.SIGINT else "the signal SIGTERM"
         return self._limit()
 
-    def _pass_on(self, notices: list[str], warnings: Iterable[str]) -> None:
-        for text in [*notices, *(f"Warning: {warning}" for warning in warnings)]:
-            if text not in self._said:
-                self._said.add(text)
-                self.say(text)
+    def _on_message(self, rank: int, message: dict[str, str]) -> None:
+        if "notice" in message:
+            self._print_once(message["notice"])
+
+    def _print_new_warnings(self, warnings: Iterable[str]) -> None:
+        for warning in warnings:
+            self._print_once(f"Warning: {warning}")
+
+    def _print_once(self, text: str) -> None:
+        if text not in self._printed:
+            self._printed.add(text)
+            self.notify(text)
 
     @contextmanager
-    def _noting_signals(self) -> Iterator[None]:
-        def note(number: int, _: object) -> None:
+    def _catching_signals(self) -> Iterator[None]:
+        def handle(number: int, _: object) -> None:
             if self.signal:
-                raise KeyboardInterrupt  # the second one does not wait
+                raise KeyboardInterrupt  # a second signal stops the run at once
             self.signal = number
 
-        before = [signal.signal(number, note) for number in _SIGNALS]
+        before = [signal.signal(number, handle) for number in _SIGNALS]
         try:
             yield
         finally:
             for number, handler in zip(_SIGNALS, before):
                 signal.signal(number, handler)
 
-    def _forward_signal(self, fork_server: ForkServer, supervisor: Supervisor) -> None:
-        """A script may save a checkpoint when it is told to stop, so it gets the time for that."""
-        for torchrun in fork_server.descendants()[:1]:
+    def _forward_signal(self, listener: Listener) -> None:
+        """Send SIGTERM to torchrun and wait, so that the script can save a checkpoint."""
+        for torchrun in listener.fork_server.descendants()[:1]:
             with suppress(psutil.Error):
                 torchrun.send_signal(signal.SIGTERM)
-        supervisor.dismiss(GRACE)
+        let_ranks_exit(listener, SHUTDOWN_SECONDS)

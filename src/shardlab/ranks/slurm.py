@@ -1,7 +1,7 @@
-"""Starting torchrun on every node of a Slurm allocation, through one `srun`.
+"""Start torchrun on every node of a Slurm allocation, with one `srun`.
 
-All that passes between us and the nodes goes over srun's standard input, which it copies to
-every task, and its standard output. No shared folder and no agreed port are needed.
+All communication with the nodes goes through srun's standard input, which srun copies to every
+task, and its standard output. So no shared file system and no fixed port are needed.
 """
 
 import base64
@@ -21,11 +21,12 @@ from typing import Any
 
 from shardlab.errors import InputError
 from shardlab.ranks import gpu_probe
+from shardlab.ranks.listener import OnMessage
 from shardlab.ranks.outcome import RankError, Run
 from shardlab.ranks.output import OnOutput, Output
 from shardlab.ranks.starter import python_environment
 
-_PIECE = 800  # srun keeps a task's line whole only up to about a kilobyte
+_CHUNK_CHARS = 800  # srun may split a line that is longer than about a kilobyte
 # srun reads these variables as flags. They describe the job's tasks, but our task is a whole node.
 _PER_TASK = (
     "SLURM_GPUS_PER_TASK",
@@ -45,9 +46,9 @@ def nodes() -> int:
 
 
 def on_login_node() -> bool:
-    """Whether we are in an allocation but not on one of its nodes, as `salloc`'s shell is.
+    """Whether we are in an allocation but not on one of its nodes, like `salloc`'s shell.
 
-    Slurm tells whatever it starts on a compute node that node's name.
+    Slurm sets SLURMD_NODENAME in every process that it starts on a compute node.
     """
     return bool(nodes()) and "SLURMD_NODENAME" not in os.environ
 
@@ -58,21 +59,21 @@ def gave_gpus() -> bool:
     return bool(nodes()) and any(os.environ.get(name) for name in names)
 
 
-def node_cards() -> gpu_probe.Cards:
+def node_gpus() -> gpu_probe.GpuReport:
     """The GPUs of the allocation's first node."""
-    return gpu_probe.ask(_srun(1), os.environ["SLURM_JOB_ID"])
+    return gpu_probe.probe_in_subprocess(_srun(1), os.environ["SLURM_JOB_ID"])
 
 
 def _srun(count: int) -> tuple[str, ...]:
-    """The start of a command that runs once on each of that many nodes."""
+    """Return the prefix for a command that is to run once on each of `count` nodes."""
     unset = [word for name in (*_PER_TASK, *_CORES_PER_TASK) for word in ("-u", name)]
     tasks = [f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1"]
-    # --whole gives each task all that the job has there; --overlap, even beside Jupyter's step.
-    share = ["--whole", "--overlap", "--cpu-bind=none"]
-    # Left to itself, a step also asks as its job did: with --gpus-per-task=1, for one GPU a node.
+    # --whole gives a task all resources of its node. --overlap shares them with Jupyter's step.
+    resources = ["--whole", "--overlap", "--cpu-bind=none"]
+    # A step inherits the job's request, so --gpus-per-task=1 would give it one GPU per node.
     if any(name in os.environ for name in _PER_TASK) and (gpus := _gpus_on_every_node()):
-        share.append(f"--gpus-per-node={gpus}")
-    return "env", *unset, "srun", *tasks, *share, "--kill-on-bad-exit", "--export=ALL"
+        resources.append(f"--gpus-per-node={gpus}")
+    return "env", *unset, "srun", *tasks, *resources, "--kill-on-bad-exit", "--export=ALL"
 
 
 def _gpus_on_every_node() -> int:
@@ -91,26 +92,29 @@ def _gpus_on_every_node() -> int:
 
 
 def encode(sender: str, message: tuple[Any, ...]) -> str:
+    """Pickle a message, and split it into short lines that are labelled with their sender."""
     text = base64.b64encode(pickle.dumps(message)).decode()
-    pieces = [text[at : at + _PIECE] for at in range(0, len(text), _PIECE)]
-    return "".join(f"shardlab {sender} {piece}\n" for piece in [*pieces, "."])
+    chunks = [text[at : at + _CHUNK_CHARS] for at in range(0, len(text), _CHUNK_CHARS)]
+    return "".join(f"shardlab {sender} {chunk}\n" for chunk in [*chunks, "."])
 
 
 def decode(lines: Iterable[str]) -> Iterator[tuple[Any, ...]]:
-    """The messages in a stream in which several senders' lines, and srun's own, are mixed."""
-    pieces: dict[str, list[str]] = defaultdict(list)
+    """Yield the messages in a stream that mixes the lines of several senders and of srun."""
+    chunks: dict[str, list[str]] = defaultdict(list)
     for line in lines:
         match line.split():
             case ["shardlab", sender, "."]:
-                yield pickle.loads(base64.b64decode("".join(pieces.pop(sender))))
-            case ["shardlab", sender, piece]:
-                pieces[sender].append(piece)
+                yield pickle.loads(base64.b64decode("".join(chunks.pop(sender))))
+            case ["shardlab", sender, chunk]:
+                chunks[sender].append(chunk)
             case [_, *_]:
                 yield "log", line.strip()
 
 
-def run_on_nodes(count: int, order: object, show: OnOutput | None) -> Run:
-    """Give each of that many nodes the `order`. The results are left in bytes."""
+def run_on_nodes(
+    count: int, job: object, on_output: OnOutput | None, on_message: OnMessage | None
+) -> Run:
+    """Run `job` on `count` nodes. The results are still pickled."""
     if count > nodes():
         raise InputError(f"The allocation has {nodes()} nodes, not {count}: lower --nnodes.")
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
@@ -128,7 +132,7 @@ def run_on_nodes(count: int, order: object, show: OnOutput | None) -> Run:
         process_group=0,  # Ctrl-C is for us to handle
     )
     try:
-        runs = _converse(srun, count, order, Output(show))
+        runs = _serve_nodes(srun, count, job, Output(on_output), on_message)
     except BaseException:
         srun.terminate()
         raise
@@ -141,7 +145,9 @@ def run_on_nodes(count: int, order: object, show: OnOutput | None) -> Run:
     return replace(runs[0], results=results)  # only a run on one node has a trace
 
 
-def _converse(srun: Any, count: int, order: object, output: Output) -> list[Run]:
+def _serve_nodes(
+    srun: Any, count: int, job: object, output: Output, on_message: OnMessage | None
+) -> list[Run]:
     inbox: queue.Queue[tuple[Any, ...]] = queue.Queue()
 
     def read() -> None:
@@ -154,14 +160,17 @@ def _converse(srun: Any, count: int, order: object, output: Output) -> list[Run]
     runs: dict[int, Run] = {}
     errors: list[Exception] = []
     log: list[str] = []
-    with suppress(queue.Empty):  # after one node's error, the others get a moment to tell theirs
+    with suppress(queue.Empty):  # after one node fails, wait briefly for the other nodes' errors
         while len(runs) + len(errors) < count:
             match inbox.get(timeout=2 if errors else None):
                 case "address", host, port:
-                    srun.stdin.write(encode("launcher", (host, port, order, sys.path)))
+                    srun.stdin.write(encode("launcher", (host, port, job, sys.path)))
                     srun.stdin.flush()
                 case "output", rank, line:
                     output.feed(rank, line.encode() + b"\n")
+                case "message", rank, message:
+                    if on_message:
+                        on_message(rank, message)
                 case "notice", text:
                     print(text, flush=True)
                 case "run", node, finished:

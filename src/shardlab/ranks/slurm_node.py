@@ -1,4 +1,4 @@
-"""What `srun` starts on each node: torchrun, with the job that comes on standard input."""
+"""The program that `srun` starts on each node. It reads a job from stdin and runs torchrun."""
 
 import os
 import signal
@@ -10,8 +10,9 @@ from functools import partial
 from typing import Any
 
 from shardlab.errors import InputError
-from shardlab.ranks import RankError, slurm
-from shardlab.ranks.elastic import Flags, run_share
+from shardlab.ranks import slurm
+from shardlab.ranks.elastic import Flags, run_on_this_node
+from shardlab.ranks.outcome import RankError
 
 
 def main() -> None:
@@ -19,34 +20,37 @@ def main() -> None:
     sys.stdout = sys.stderr
     signal.signal(signal.SIGTERM, lambda *_: None)  # the launcher decides when the ranks end
 
-    def tell(*message: Any) -> None:
+    def send(*message: Any) -> None:
         reports.write(slurm.encode(str(node), message))
         reports.flush()
 
     if node == 0:
         with socket.create_server(("", 0)) as probe:
             port = probe.getsockname()[1]
-        tell("address", socket.gethostname(), port)
-    host, port, order, sys.path[:] = next(slurm.decode(sys.stdin))
-    meeting = [f"--node-rank={node}", f"--master-addr={host}", f"--master-port={port}"]
+        send("address", socket.gethostname(), port)
+    host, port, job, sys.path[:] = next(slurm.decode(sys.stdin))
+    rendezvous = [f"--node-rank={node}", f"--master-addr={host}", f"--master-port={port}"]
 
     def work() -> None:
         def on_this_node(text: object) -> str:
             return f"On node {os.environ['SLURMD_NODENAME']}: {text}"
 
+        def notify(text: str) -> None:
+            send("notice", on_this_node(text))
+
         try:
-            here = replace(order, flags=Flags.parse([*order.flags.words, *meeting]))
-            run = run_share(
-                here, partial(tell, "output"), lambda s: tell("notice", on_this_node(s))
+            node_job = replace(job, flags=Flags.parse([*job.flags.words, *rendezvous]))
+            run = run_on_this_node(
+                node_job, partial(send, "output"), partial(send, "message"), notify
             )
         except RankError as error:
-            tell("error", error)
+            send("error", error)
         except InputError as error:
-            tell("error", InputError(on_this_node(error)))
+            send("error", InputError(on_this_node(error)))
         except OSError as error:
-            tell("error", RankError(on_this_node(error), kind="launcher"))
+            send("error", RankError(on_this_node(error), kind="launcher"))
         else:
-            tell("run", node, run)
+            send("run", node, run)
 
     threading.Thread(target=work, daemon=True).start()
     sys.stdin.read()  # until the launcher finishes or dies; the fork server then ends the ranks

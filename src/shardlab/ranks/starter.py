@@ -1,4 +1,4 @@
-"""Starting a fork server, the process that forks ranks, and sending it requests."""
+"""The client of the fork server: start a server, send it requests, and keep it for reuse."""
 
 import json
 import os
@@ -23,7 +23,7 @@ os.register_at_fork(after_in_child=_idle.clear)
 
 
 def python_environment() -> dict[str, str]:
-    """Our environment, set so that a new Python finds this package even if it is not installed."""
+    """Return our environment, with a PYTHONPATH that finds shardlab in a checkout."""
     paths = [os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p]
     import_root = Path(__file__).parents[2]
     if import_root.name not in ("site-packages", "dist-packages"):
@@ -33,16 +33,18 @@ def python_environment() -> dict[str, str]:
 
 class ForkServer:
     def __init__(
-        self, confine: Callable[[Path], Sequence[str]] = lambda home: (), lend: Sequence[int] = ()
+        self,
+        confine: Callable[[Path], Sequence[str]] = lambda home: (),
+        pass_fds: Sequence[int] = (),
     ) -> None:
-        """`confine` gives a command, such as a sandbox's, to start it under.
+        """Start a fork server, whose children inherit the file descriptors `pass_fds`.
 
-        What it starts inherits the file descriptors in `lend`.
+        `confine(home)` returns a command prefix, such as a sandbox, to start the server under.
         """
         short = len(tempfile.gettempdir()) < 60  # a socket's path has about 100 bytes
         self.home = Path(tempfile.mkdtemp(prefix="shardlab-", dir=None if short else "/tmp"))
         script = Path(__file__).with_name("fork_server.py")
-        self.exits: dict[int, int] = {}  # by the order in which the processes were asked for
+        self.exits: dict[int, int] = {}  # exit codes, by the process's index in `start`
         self._text = b""
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._sandbox = confine(self.home)
@@ -51,8 +53,8 @@ class ForkServer:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,
-            pass_fds=lend,
-            process_group=0,  # an interrupt is for the owner, which then tidies up
+            pass_fds=pass_fds,
+            process_group=0,  # only the owner gets Ctrl-C, and it then cleans up
             env=python_environment() | {"OPENBLAS_NUM_THREADS": "1"},  # no threads before a fork
         )
 
@@ -64,7 +66,7 @@ class ForkServer:
         return self._process.poll() is None and self.home.exists()
 
     def descendants(self) -> list[psutil.Process]:
-        """What the fork server has started. It and its sandbox are no part of a run's costs."""
+        """Return the processes that the server has started, without the server or its sandbox."""
         try:
             process = psutil.Process(self._process.pid)
             while self._sandbox and process.cmdline()[0] != sys.executable:
@@ -73,26 +75,26 @@ class ForkServer:
         except (psutil.Error, IndexError):
             return []
 
-    def listen(self) -> list[str]:
-        """Wait for the next events. Exit codes go to `exits`, and the rest is returned."""
+    def read_events(self) -> list[str]:
+        """Wait for the server's next events, and return their names. Exit codes go to `exits`."""
         data = os.read(self.fileno(), _MAX_LINE)
         if not data:
             self._errors.seek(0)
-            said = self._errors.read(4000).decode(errors="replace")
-            text = f"The process that starts ranks has died. Run this again.\n{said}"
+            stderr = self._errors.read(4000).decode(errors="replace")
+            text = f"The process that starts ranks has died. Run this again.\n{stderr}"
             raise RankError(text, kind="launcher")
         *lines, self._text = (self._text[-_MAX_LINE:] + data).split(b"\n")
         events = [json.loads(line) for line in lines if line.startswith(b'["')]
         self.exits |= {event[1]: event[2] for event in events if event[0] == "exit"}
         return [event[0] for event in events]
 
-    def _order(self, order: Any, reply: str) -> None:
+    def _request(self, request: Any, reply: str) -> None:
         assert self._process.stdin
-        with suppress(BrokenPipeError):  # the fork server has died, which `listen` reports
-            self._process.stdin.write(json.dumps(order).encode() + b"\n")
+        with suppress(BrokenPipeError):  # the fork server has died, which `read_events` reports
+            self._process.stdin.write(json.dumps(request).encode() + b"\n")
             self._process.stdin.flush()
         try:
-            while reply not in self.listen():
+            while reply not in self.read_events():
                 pass
         except BaseException:
             # The reply is still unread, so this fork server cannot take another request.
@@ -107,26 +109,32 @@ class ForkServer:
         command: Sequence[str] = (),
         preload: Sequence[str] = (),
     ) -> None:
-        """Start a process for each set of variables: `command`, or without one a forked rank."""
+        """Start one process per entry of `processes`, which holds its own environment variables.
+
+        Each process executes `command`. Without a command, it becomes a forked rank.
+        """
         (folder / "log").touch()
         self.exits = {}
-        order = {"folder": str(folder), "cwd": os.getcwd(), "environment": environment}
+        request = {"folder": str(folder), "cwd": os.getcwd(), "environment": environment}
         work = {"processes": processes, "command": list(command), "preload": list(preload)}
-        self._order(order | work, "started")
+        self._request(request | work, "started")
 
     @contextmanager
     def run_folder(self) -> Iterator[Path]:
-        """A private folder for one run. On leaving, no process of that run is left."""
+        """Create a private folder for one run. On exit, kill the run's processes and delete it."""
         folder = Path(tempfile.mkdtemp(prefix="", dir=self.home))
         try:
             yield folder
         finally:
             if self.alive():
-                self._order("stop", "stopped")
+                self._request("stop", "stopped")
             shutil.rmtree(folder, ignore_errors=True)
 
     def kill(self) -> None:
-        """End it from another thread. Its owner gets an error, and must still call `close`."""
+        """Kill the server from another thread.
+
+        Its owner gets an error, and must still call `close`.
+        """
         self._process.kill()
 
     def close(self) -> None:
@@ -144,7 +152,7 @@ class ForkServer:
 
 @contextmanager
 def warm_fork_server() -> Iterator[ForkServer]:
-    """The fork server that the last run left, or a new one if that is busy or dead."""
+    """Borrow an idle fork server from an earlier run, or start a new one."""
     try:
         fork_server = _idle.pop()
     except IndexError:

@@ -1,4 +1,4 @@
-"""The stubs that are left in an answer: its lines that still raise NotImplementedError."""
+"""Find stubs: the lines of an exercise that still raise the template's NotImplementedError."""
 
 import ast
 import linecache
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
+from shardlab.errors import PLACEHOLDER
 from shardlab.ranks import packing
 
 
@@ -22,29 +23,37 @@ class Stub:
 
 
 def left_in(value: Any) -> list[Stub]:
-    """The stubs in the functions that `value` is or uses."""
+    """Return the stubs in `value` and in the functions that it uses."""
     stubs = []
     for function in packing.carried(value):
         cell = packing.cell_name(function.__code__.co_filename)
-        for line in packing.stub_lines(function):
+        for line in _stub_lines(function):
             place = f"{cell}, line {line}" if cell else f"line {line}"
             exercise = packing.top_name(function)
-            stubs.append(Stub(exercise, function.__qualname__, place, _has_work(function)))
+            stubs.append(Stub(exercise, function.__qualname__, place, _has_learner_code(function)))
     return list(dict.fromkeys(stubs))
 
 
-def _has_work(function: FunctionType) -> bool:
+def _stub_lines(function: FunctionType) -> list[int]:
+    return [
+        step.positions.lineno or 0
+        for step in packing.instructions(function.__code__)
+        if isinstance(step.argval, str) and step.argval == PLACEHOLDER and step.positions
+    ]
+
+
+def _has_learner_code(function: FunctionType) -> bool:
     code = function.__code__
     for node in ast.walk(ast.parse("".join(linecache.getlines(code.co_filename)))):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
             first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
             if first_line == code.co_firstlineno:
-                return not all(map(_may_be_given, node.body))
+                return not all(map(_may_be_template, node.body))
     return False
 
 
-def _may_be_given(statement: ast.stmt) -> bool:
-    """A docstring, the stub, or the lines with which a lesson begins an `__init__`."""
+def _may_be_template(statement: ast.stmt) -> bool:
+    """Whether it is a docstring, the stub, or a line that a template's `__init__` has."""
     match statement:
         case ast.Raise() | ast.Expr(ast.Constant()):
             return True
@@ -54,10 +63,12 @@ def _may_be_given(statement: ast.stmt) -> bool:
 
 
 def hold_up(value: Any) -> bool:
-    """Whether stubs keep a cell that uses `value` from running. If so, it says which."""
-    if names := packing.unfinished(value):
-        packing.ask_to_finish(names)
-        for stub in left_in(value):
-            if stub.beside_work:
-                print(stub.advice)
-    return bool(names)
+    """If `value` uses unfinished exercises, print their names and return True."""
+    stubs = left_in(value)
+    if names := list(dict.fromkeys(stub.exercise for stub in stubs)):
+        exercises, them = ("exercises", "them") if len(names) > 1 else ("exercise", "it")
+        print(f"Finish the {exercises} {', '.join(names)} first: this cell uses {them}.")
+    for stub in stubs:
+        if stub.beside_work:
+            print(stub.advice)
+    return bool(stubs)

@@ -7,11 +7,12 @@ import torch.distributed as dist
 
 
 def clock(meet: bool = True) -> float:
-    """The time in seconds, once all the work asked for so far is done. Every rank calls it.
+    """Wait for all ranks and for this rank's GPU, and then return the time in seconds.
 
-    A GPU runs behind its host, and one rank behind another, so a plain clock times only the asking.
-    Without `meet` it waits for this rank's work alone. Warm up before you time anything: first
-    calls load kernels, take memory and connect ranks.
+    Every rank must call it. GPU work is asynchronous and ranks run at different speeds, so a plain
+    clock would only measure the time to queue the work. With `meet=False` there is no barrier, and
+    it waits only for this rank's GPU. Warm up before you time anything: the first calls load
+    kernels, allocate memory and connect the ranks.
     """
     if meet and dist.is_initialized():
         dist.barrier()

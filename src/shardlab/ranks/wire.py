@@ -1,4 +1,4 @@
-"""Frames between a rank and its launcher: a JSON list, and bytes that ride along with it."""
+"""The wire format between a rank and its launcher. A frame is a JSON list and a binary payload."""
 
 import json
 import socket
@@ -13,19 +13,19 @@ Frame = tuple[list[Any], bytes]
 
 
 def head(event: Sequence[Any], payload: bytes = b"") -> bytes:
-    """A frame, up to where its payload begins."""
+    """Encode a frame's header and JSON list. The caller sends the payload after it."""
     text = _encode(event).encode()
     return _SIZES.pack(len(text), len(payload)) + text
 
 
-def send(link: socket.socket, event: list[Any], payload: bytes = b"") -> None:
-    link.sendall(head(event, payload))
+def send(connection: socket.socket, event: list[Any], payload: bytes = b"") -> None:
+    connection.sendall(head(event, payload))
     if payload:
-        link.sendall(payload)
+        connection.sendall(payload)
 
 
 class Reader:
-    """Cuts a stream into frames, as its bytes arrive."""
+    """Splits a byte stream into frames. A frame larger than `limit` raises `ValueError`."""
 
     def __init__(self, limit: float = float("inf")) -> None:
         self.limit = limit
@@ -37,16 +37,16 @@ class Reader:
             text, payload = _SIZES.unpack_from(self._buffer)
             if text + payload > self.limit:
                 raise ValueError(f"{text + payload:,} bytes at once; the limit is {self.limit:,}")
-            middle = _SIZES.size + text
-            if len(self._buffer) < middle + payload:
+            payload_start = _SIZES.size + text
+            if len(self._buffer) < payload_start + payload:
                 return
-            event = _decode(self._buffer[_SIZES.size : middle].decode())[0]
-            body = bytes(self._buffer[middle : middle + payload])
-            del self._buffer[: middle + payload]
+            event = _decode(self._buffer[_SIZES.size : payload_start].decode())[0]
+            body = bytes(self._buffer[payload_start : payload_start + payload])
+            del self._buffer[: payload_start + payload]
             yield event, body
 
 
-def frames(link: socket.socket) -> Iterator[Frame]:
+def frames(connection: socket.socket) -> Iterator[Frame]:
     reader = Reader()
-    while data := link.recv(1 << 20):
+    while data := connection.recv(1 << 20):
         yield from reader.feed(data)

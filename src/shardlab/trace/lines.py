@@ -20,7 +20,10 @@ MAX_CALLERS = 4  # the outermost are kept, since an answer's own line is among t
 _RANKS = Path(__file__).parent.with_name("ranks")
 _LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), "<frozen", "<eval_with")
 _PLUMBING = (
-    *(f"shardlab.{name}" for name in ("trace", "ranks", "emulator", "magic", "torch_private")),
+    *(
+        f"shardlab.{name}"
+        for name in ("trace", "ranks", "emulator", "notebook.magic", "torch_private")
+    ),
     "shardgrade",
     "torch.",
 )

@@ -1,7 +1,7 @@
-"""Carrying a notebook's function to the ranks when a library's decorator has wrapped it.
+"""Pickle a notebook function that a library's decorator has wrapped.
 
-The wrapper has the function's name, so it cannot be imported; and what it holds of its library
-cannot be copied. So the function travels, and is wrapped again where it arrives.
+The wrapper has the function's name, so it cannot be imported, and it holds library state that
+cannot be pickled. So we pickle the inner function, and apply the decorator again on the rank.
 """
 
 import sys
@@ -22,14 +22,14 @@ _DEFAULTS = ("__defaults__", "__kwdefaults__")
 
 
 def reduce(value: Any) -> Reduced | None:
-    """How to make `value` again, if it is such a wrapper."""
+    """Return a `__reduce__` tuple for a decorated function, or None for any other value."""
     if function := torch_private.scripted_from(value):
-        return _unless_watched, (torch.jit.script, function)
+        return _compile_unless_refereed, (torch.jit.script, function)
     if not isinstance(value, (FunctionType, _CACHED)) or _is_importable(value):
         return None
     if compiled := torch_private.compiled_from(value):
         function, options = compiled
-        return _unless_watched, (partial(torch.compile, **options), function)
+        return _compile_unless_refereed, (partial(torch.compile, **options), function)
     if isinstance(value, _CACHED):
         return _cached, (value.__wrapped__, value.cache_parameters())
     library = value.__globals__.get("__name__", "")
@@ -42,14 +42,14 @@ def reduce(value: Any) -> Reduced | None:
 
 
 def _is_importable(function: Any) -> bool:
-    home = None if function.__module__ == "__main__" else sys.modules.get(function.__module__)
+    owner = None if function.__module__ == "__main__" else sys.modules.get(function.__module__)
     for name in function.__qualname__.split("."):
-        home = getattr(home, name, None)
-    return home is function
+        owner = getattr(owner, name, None)
+    return owner is function
 
 
-def _unless_watched(compiler: Callable[..., Any], function: Callable[..., Any]) -> Any:
-    """The referee must see each operator and line, so under it the function runs as written."""
+def _compile_unless_refereed(compiler: Callable[..., Any], function: Callable[..., Any]) -> Any:
+    """Compile the function, unless the referee needs to see each operator and line."""
     return function if torch_private.dispatch_mode_is_on() else compiler(function)
 
 
@@ -58,7 +58,7 @@ def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
 
 
 def _empty_wrapper(code: CodeType, library: str) -> FunctionType:
-    """Filled in a second step, since what it wraps may refer to it."""
+    """Create a wrapper whose closure `_fill` sets later, since the closure may refer to it."""
     cells = tuple(CellType() for _ in code.co_freevars)
     return FunctionType(code, vars(import_module(library)), closure=cells)
 

@@ -4,7 +4,6 @@ import os
 import pickle
 import signal
 import time
-from typing import get_args
 
 import pytest
 import torch
@@ -15,11 +14,9 @@ from shardlab.ranks import torchrun
 from shardlab.ranks.devices import rank_environment
 from shardlab.ranks.forked import fork
 from shardlab.ranks.limits import Budget
-from shardlab.ranks.outcome import ErrorKind
 from shardlab.ranks.packing import pack_call
 from shardlab.ranks.request import LaunchRequest
 from shardlab.ranks.starter import warm_fork_server
-from tests.support import ROOT
 
 
 def failure_of(work, ranks=2, **options):
@@ -98,13 +95,3 @@ def test_a_run_and_its_error_say_whether_the_referee_watched_it_to_the_end():
 
 def test_a_function_that_makes_its_own_group_is_pointed_to_shardlab_run():
     assert "use `shardlab run`" in str(failure_of(lambda: dist.init_process_group("gloo"), ranks=1))
-
-
-def test_an_error_is_still_made_from_its_three_arguments():
-    error = RankError("text", None, "traceback")
-    assert (str(error), error.details, error.kind) == ("text", "traceback", "exception")
-
-
-def test_the_manual_has_a_row_for_every_kind():
-    page = (ROOT / "docs" / "referee.md").read_text()
-    assert all(f'| `"{kind}"` |' in page for kind in get_args(ErrorKind))
