@@ -1,4 +1,4 @@
-"""Train one model across many devices, on real processes that explain their own hangs."""
+"""Train one model across many devices, on real processes whose hangs are explained to you."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ __all__ = ["RankError", "Run", "clock", "emulate", "init", "launch", "pick_ranks
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, and `shardlab schedule` has no use for it.
     if name in __all__:
-        home = "shardlab.emulator" if name == "emulate" else "shardlab.ranks"
-        return getattr(import_module(home), name)
+        module = "shardlab.emulator" if name == "emulate" else "shardlab.ranks"
+        return getattr(import_module(module), name)
     raise AttributeError(f"module 'shardlab' has no attribute {name!r}")
 
 

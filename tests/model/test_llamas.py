@@ -11,7 +11,6 @@ from shardlab.errors import InputError
 from shardlab.model import GPT, PRESETS, huggingface, load_model, positions_in, save_model
 from shardlab.trace import span
 from shardlab.train import Layout, Trainer
-from shardlab.train.counts import Counts
 from tests.support import refereed
 
 SIZES = {"vocab_size": 50, "hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 2}
@@ -38,10 +37,10 @@ def saved(folder, name, dtype=torch.float32, **sizes):
     for param in model.parameters():
         param.detach().add_(0.3 * torch.randn_like(param))
     model.to(dtype).save_pretrained(folder, max_shard_size=5000)
-    return theirs(folder)
+    return load_in_transformers(folder)
 
 
-def theirs(folder):
+def load_in_transformers(folder):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True
     )
@@ -59,17 +58,20 @@ def test_logits_are_transformers_from_several_files_in_bf16_and_back(name, tmp_p
     expected = saved(tmp_path / "in", name, torch.bfloat16)
     assert len(list((tmp_path / "in").glob("*.safetensors"))) > 1
     ours = load_model(tmp_path / "in")
-    assert ours.config.parameters == Counts(ours.config).parameters == expected.num_parameters()
+    assert ours.config.parameters == expected.num_parameters()
     torch.testing.assert_close(ours(TOKENS), expected(TOKENS).logits, **close)
 
-    monkeypatch.setattr(huggingface, "FILE_BYTES", 5000)
+    monkeypatch.setattr(huggingface, "MAX_FILE_BYTES", 5000)
     for like, dtype in (tmp_path / "in", torch.bfloat16), (None, torch.float32):
         out = tmp_path / str(dtype)
         save_model(ours.config, ours.get_parameter, out, dtype=dtype, like=like)
         files = list(out.glob("*.safetensors"))
         assert len(files) > 1 and {t.dtype for t in load_file(files[0]).values()} == {dtype}
-        assert type(theirs(out)) is type(expected) and load_model(out).config == ours.config
-        torch.testing.assert_close(theirs(out)(TOKENS).logits, ours(TOKENS), **close)
+        assert (
+            type(load_in_transformers(out)) is type(expected)
+            and load_model(out).config == ours.config
+        )
+        torch.testing.assert_close(load_in_transformers(out)(TOKENS).logits, ours(TOKENS), **close)
 
 
 def test_the_older_spelling_of_rope_is_read(tmp_path):
@@ -82,7 +84,9 @@ def test_the_older_spelling_of_rope_is_read(tmp_path):
 def test_the_preset_goes_out_as_a_llama(tmp_path):
     model = GPT(PRESETS["tiny-llama"])
     save_model(model.config, model.get_parameter, tmp_path)
-    torch.testing.assert_close(theirs(tmp_path)(TOKENS).logits, model(TOKENS), **close)
+    torch.testing.assert_close(
+        load_in_transformers(tmp_path)(TOKENS).logits, model(TOKENS), **close
+    )
 
 
 @pytest.mark.parametrize(
@@ -95,7 +99,7 @@ def test_the_preset_goes_out_as_a_llama(tmp_path):
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"architectures": ["Qwen2ForSequenceClassification"]}, "SequenceClassification"),
         ({"model_type": "qwen3_moe"}, "'qwen3_moe'"),
-        ({"model_type": "llama"}, "_proj.bias, which config.json gives no place"),
+        ({"model_type": "llama"}, "_proj.bias, which config.json does not describe"),
         ({"num_hidden_layers": 3}, "no weights for model.layers.2"),
         ({"intermediate_size": 41}, "does not have the shape"),
         ({"rms_norm_eps": "small"}, "rms_norm_eps"),

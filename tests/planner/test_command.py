@@ -1,6 +1,8 @@
 import json
 import re
 import shlex
+import subprocess
+import sys
 
 import pytest
 
@@ -11,7 +13,7 @@ LLAMA = "--model llama3-8b --gpus 8 --batch 8 --seq 2048 --top 2"
 
 
 @pytest.fixture
-def said(capsys):
+def output(capsys):
     def run(flags):
         assert main(["plan", *flags.split()]) == 0
         return capsys.readouterr().out
@@ -19,8 +21,8 @@ def said(capsys):
     return run
 
 
-def test_a_step_is_printed_as_a_range_of_two_digits(said):
-    text, (first, _) = said(LLAMA), json.loads(said(f"{LLAMA} --json"))
+def test_a_step_is_printed_as_a_range_of_two_digits(output):
+    text, (first, _) = output(LLAMA), json.loads(output(f"{LLAMA} --json"))
     low, high = first["range"]
     assert low < first["seconds"] < high
     printed = re.search(r"([\d.]+) to ([\d.]+) +(\d+)%", text)
@@ -34,13 +36,13 @@ def test_a_step_is_printed_as_a_range_of_two_digits(said):
     ("flags", "says"),
     [("", None), ("--gpu b200", "The B200"), ("--precision fp8", "FP8")],
 )
-def test_what_is_not_fitted_is_named(flags, says, said):
-    found = re.search("(.*) is not fitted", said(f"{LLAMA} {flags}"))
+def test_what_is_not_fitted_is_named(flags, says, output):
+    found = re.search("(.*) is not fitted", output(f"{LLAMA} {flags}"))
     assert (found and found[1]) == says
 
 
-def test_a_gpu_without_bf16_is_planned_in_fp16(said):
-    assert "2 × T4 in fp16" in said("--model gpt2 --gpus 2 --gpu t4 --batch 8 --seq 512")
+def test_a_gpu_without_bf16_is_planned_in_fp16(output):
+    assert "2 × T4 in fp16" in output("--model gpt2 --gpus 2 --gpu t4 --batch 8 --seq 512")
 
 
 @pytest.mark.parametrize(
@@ -52,17 +54,17 @@ def test_a_gpu_without_bf16_is_planned_in_fp16(said):
         ("--model deepseek-v3 --memory 4000 --dp 8", "latent attention"),
     ],
 )
-def test_no_flags_are_offered_that_the_trainer_would_fail_on(flags, lacks, said):
-    text = said(f"{LLAMA} {flags}")
+def test_no_flags_are_offered_that_the_trainer_would_fail_on(flags, lacks, output):
+    text = output(f"{LLAMA} {flags}")
     assert re.search(f"`shardlab train` cannot run this, since it lacks .*{lacks}", text)
     assert "as flags" not in text
-    assert lacks in " ".join(json.loads(said(f"{LLAMA} {flags} --json"))[0]["train_lacks"])
+    assert lacks in " ".join(json.loads(output(f"{LLAMA} {flags} --json"))[0]["train_lacks"])
 
 
 @pytest.mark.parametrize("framework", ["torchtitan", "megatron"])
-def test_a_shell_reads_the_printed_flags_as_the_arguments_in_the_json(framework, said):
+def test_a_shell_reads_the_printed_flags_as_the_arguments_in_the_json(framework, output):
     flags = f"{LLAMA} --for {framework} --pp 2 --chunks 3"
-    text, data = said(flags), json.loads(said(f"{flags} --json"))[0]["for"]
+    text, data = output(flags), json.loads(output(f"{flags} --json"))[0]["for"]
     block = text.partition(f"as flags of {data['framework']}:\n\n")[2].partition("\n\n")[0]
     words = shlex.shlex(block.replace("\\\n", ""), posix=True, punctuation_chars=True)
     words.whitespace_split = True
@@ -70,14 +72,14 @@ def test_a_shell_reads_the_printed_flags_as_the_arguments_in_the_json(framework,
     assert all(note in text for note in data["notes"])
 
 
-def test_the_shard_size_reaches_the_trainers_flags(said):
-    assert "--shard-size 4" in said(f"{LLAMA} --shard-size 4").splitlines()[-1]
+def test_the_shard_size_reaches_the_trainers_flags(output):
+    assert "--shard-size 4" in output(f"{LLAMA} --shard-size 4").splitlines()[-1]
 
 
-def test_a_cut_search_is_reported_in_both_forms(said, monkeypatch):
-    assert json.loads(said(f"{LLAMA} --json"))[0]["cut"] is None
-    monkeypatch.setattr(search, "JUDGED_LAYOUTS", 1)
-    assert json.loads(said(f"{LLAMA} --json"))[0]["cut"] in said(LLAMA)
+def test_a_cut_search_is_reported_in_both_forms(output, monkeypatch):
+    assert json.loads(output(f"{LLAMA} --json"))[0]["cut"] is None
+    monkeypatch.setattr(search, "EVALUATED_LAYOUTS", 1)
+    assert json.loads(output(f"{LLAMA} --json"))[0]["cut"] in output(LLAMA)
 
 
 @pytest.mark.parametrize(
@@ -97,8 +99,8 @@ def test_bad_flags_get_one_line(flags, says, capsys):
 
 
 @pytest.mark.slow
-def test_accuracy_lists_every_published_run(said):
-    text = said("--accuracy")
+def test_accuracy_lists_every_published_run(output):
+    text = output("--accuracy")
     for title, runs in published.accuracy_tables().items():
         assert f"{title}: mean error" in text and all(run.name in text for run in runs)
 
@@ -108,9 +110,18 @@ def test_the_stall_is_named_where_it_matters_and_can_be_left_out(capsys):
         job = "plan --model llama3-8b --gpus 32 --batch 32 --seq 4096 --top 1"
         fixed = "--tp 8 --pp 4 --cp 1 --microbatches 32 --schedule 1f1b"
         assert main(f"{job} {fixed} {flags}".split()) == 0
-        said = capsys.readouterr().out
-        return float(re.search(r"([\d.]+) to [\d.]+ +\d+%", said)[1]), "--no-stall" in said
+        output = capsys.readouterr().out
+        return float(re.search(r"([\d.]+) to [\d.]+ +\d+%", output)[1]), "--no-stall" in output
 
     (slow, is_named), (quick, is_named_again) = seconds(""), seconds("--no-stall")
     assert slow > 2 * quick and is_named and not is_named_again
     assert seconds("--for megatron") == (quick, False)
+
+
+def test_planning_from_a_file_needs_none_of_the_courses_libraries(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3", "num_hidden_layers": 2}')
+    missing = "transformers tokenizers safetensors huggingface_hub bs4 humanize tabulate matplotlib"
+    code = f"import sys; sys.modules.update(dict.fromkeys({missing.split()}))\n"
+    code += "from shardlab.cli import main; sys.exit(main())"
+    flags = ["--model", tmp_path, "--gpus", "2", "--batch", "2", "--seq", "64"]
+    subprocess.run([sys.executable, "-c", code, "plan", *flags], check=True)

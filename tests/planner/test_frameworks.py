@@ -9,14 +9,14 @@ import pytest
 
 from shardlab.errors import InputError
 from shardlab.parallel.partition import even_balance
-from shardlab.planner import CONFIGS, FRAMEWORKS, Cluster, Job, Plan, rank_layouts
+from shardlab.planner import FRAMEWORKS, MODELS, Cluster, Job, Plan, rank_layouts
 from shardlab.planner.job import Software
 from shardlab.planner.memory import Memory
 from shardlab.planner.timing import Time
 from shardlab.train import Layout
 
-JOB = Job(CONFIGS["llama3-8b"], Cluster.of("h100", 16), batch=32, seq=4096)
-MOE = replace(JOB, model=CONFIGS["qwen3-30b-a3b"], cluster=Cluster.of("h200", 16))
+JOB = Job(MODELS["llama3-8b"], Cluster.of("h100", 16), batch=32, seq=4096)
+MOE = replace(JOB, model=MODELS["qwen3-30b-a3b"], cluster=Cluster.of("h200", 16))
 PIPELINES = [
     (blocks, pp, chunks)
     for blocks, pp, chunks in product((7, 30, 32, 61, 126), (2, 3, 4, 8, 16, 32), (1, 2, 3, 4, 8))
@@ -36,7 +36,7 @@ def flags(framework, layout, job=JOB):
 
 def pipeline_flags(framework, blocks, pp, chunks):
     interleaving = {"schedule": "interleaved", "chunks": chunks} if chunks > 1 else {}
-    job = replace(JOB, model=replace(JOB.config, layers=blocks), batch=pp)
+    job = replace(JOB, model=replace(JOB.model, layers=blocks), batch=pp)
     return flags(framework, Layout(pp=pp, microbatches=pp, **interleaving), job)
 
 
@@ -153,8 +153,8 @@ def test_the_search_offers_only_what_the_framework_runs(framework):
         ("torchtitan", JOB, {"pp": 1, "keep_gathered": True}, "in a pipeline and only there"),
         ("torchtitan", JOB, {"pp": 4, "microbatches": 2}, "--microbatches of --pp or more"),
         ("torchtitan", replace(JOB, precision="fp16"), {"dp": 16}, "no fp16"),
-        ("torchtitan", replace(JOB, model=CONFIGS["qwen3-4b"]), {"pp": 2, "dp": 8}, "tied"),
-        ("torchtitan", MOE, {"ep": 4, "tp": 2}, "does not cut an expert"),
+        ("torchtitan", replace(JOB, model=MODELS["qwen3-4b"]), {"pp": 2, "dp": 8}, "tied"),
+        ("torchtitan", MOE, {"ep": 4, "tp": 2}, "does not shard an expert"),
         ("megatron", JOB, {"schedule": "zb1p"}, "no zb1p"),
         ("megatron", JOB, {"dp": 4, "microbatches": 3}, "must divide --batch"),
         ("megatron", replace(JOB, batch=6), {"pp": 4, "chunks": 2, "dp": 1}, "multiple of --pp"),

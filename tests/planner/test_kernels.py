@@ -12,7 +12,7 @@ from shardlab.hardware import Cluster
 from shardlab.model import Config, token_loss
 from shardlab.model.gpt import Block, Head
 from shardlab.planner import Job, estimate, kernels
-from shardlab.planner.share import Share
+from shardlab.planner.workload import Workload
 from shardlab.train import Layout
 
 BATCH, SEQ = 8, 64
@@ -24,7 +24,7 @@ LLAMA = replace(GPT2, rope_base=1e4, mlp="swiglu", key_heads=2, qkv_bias=False, 
 class Counted(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.kernels = self.product_flops = self.moved = 0
+        self.kernels = self.product_flops = self.bytes_moved = 0
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))
@@ -36,7 +36,7 @@ class Counted(TorchDispatchMode):
             self.product_flops += 2 * args[-2].numel() * args[-1].size(1)
         elif "attention" not in name:
             tensors = [each for each in tree_leaves((args, result)) if torch.is_tensor(each)]
-            self.moved += sum(each.nbytes for each in tensors)
+            self.bytes_moved += sum(each.nbytes for each in tensors)
         return result
 
 
@@ -54,34 +54,34 @@ def job_of(config):
     return Job(config, Cluster.of("a100", 1), BATCH, SEQ, "fp32")
 
 
-def forward_and_backward(passes):
-    backward = kernels.Tally(passes.F.account)
-    backward.add(passes.I)
-    backward.add(passes.W)
-    return passes.F, backward
+def forward_and_backward(layer):
+    backward = kernels.KernelCosts(layer.F.account)
+    backward.add(layer.I)
+    backward.add(layer.W)
+    return layer.F, backward
 
 
 @pytest.mark.parametrize("config", [GPT2, LLAMA, replace(LLAMA, qk_norm=True, qkv_bias=True)])
 def test_a_blocks_kernels_are_those_that_torch_runs(config):
-    block = kernels.block(Share(job_of(config), Layout(), 1).microbatch)
-    ours = zip(forward_and_backward(block.whole), forward_and_backward(block.attention))
-    for real, (tally, attention) in zip(counted(Block(config), config), ours):
-        assert tally.flops - attention.flops == real.product_flops
-        assert tally.moved == pytest.approx(real.moved, rel=0.08)
-        assert tally.kernels == pytest.approx(real.kernels, rel=0.05)
+    block = kernels.block(Workload(job_of(config), Layout(), 1).microbatch)
+    ours = zip(forward_and_backward(block.total), forward_and_backward(block.attention))
+    for real, (costs, attention) in zip(counted(Block(config), config), ours):
+        assert costs.flops - attention.flops == real.product_flops
+        assert costs.bytes_moved == pytest.approx(real.bytes_moved, rel=0.08)
+        assert costs.kernels == pytest.approx(real.kernels, rel=0.05)
 
 
 def test_the_heads_kernels_are_those_that_torch_runs():
     head, targets = Head(GPT2), torch.zeros(BATCH, SEQ, dtype=torch.long)
     going, returning = counted(lambda x: token_loss(head(x), targets), GPT2)
     forward, backward = forward_and_backward(
-        kernels.head(Share(job_of(GPT2), Layout(), 1).microbatch)
+        kernels.head(Workload(job_of(GPT2), Layout(), 1).microbatch)
     )
     assert (forward.flops, backward.flops) == (going.product_flops, returning.product_flops)
     # nll_loss is given all the log-probabilities each way, and reads only the targets'.
     unread = 4 * BATCH * SEQ * GPT2.vocab
-    assert forward.moved == pytest.approx(going.moved - unread, rel=0.02)
-    assert backward.moved == pytest.approx(returning.moved - unread, rel=0.02)
+    assert forward.bytes_moved == pytest.approx(going.bytes_moved - unread, rel=0.02)
+    assert backward.bytes_moved == pytest.approx(returning.bytes_moved - unread, rel=0.02)
 
 
 @pytest.mark.slow
@@ -90,8 +90,8 @@ def test_recomputation_stops_before_the_last_product_as_torchs_does():
     going, plain = counted(block, GPT2)
     _, recomputing = counted(lambda x: checkpoint(block, x, use_reentrant=False), GPT2)
     job = job_of(GPT2)
-    ours = kernels.block(Share(job, Layout(), 1).microbatch)
+    ours = kernels.block(Workload(job, Layout(), 1).microbatch)
     again = recomputing.product_flops - plain.product_flops
-    assert again == going.product_flops - ours.last.F.flops
+    assert again == going.product_flops - ours.output.F.flops
     seconds = estimate(job, Layout(recompute=True)).time.recompute
-    assert seconds == pytest.approx(ours.whole.F.seconds - ours.last.F.seconds)
+    assert seconds == pytest.approx(ours.total.F.seconds - ours.output.F.seconds)

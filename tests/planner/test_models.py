@@ -1,16 +1,15 @@
 import json
-from dataclasses import replace
 
 import pytest
 import torch
 
 from shardlab.errors import InputError
 from shardlab.model import GPT
-from shardlab.model.huggingface import read_config
+from shardlab.model.config import block_parameters
+from shardlab.model.hf_config import DEFAULTS, read_config
 from shardlab.model.meta import on_meta
-from shardlab.planner import CONFIGS, MODELS, Sizes, find_config
-from shardlab.planner.families import DEFAULTS
-from shardlab.train.counts import Counts, Outline
+from shardlab.planner import MODELS, find_config
+from shardlab.train.counts import Counts
 
 SMALL = {
     "vocab_size": 50,
@@ -19,6 +18,7 @@ SMALL = {
     "num_hidden_layers": 6,
     "num_attention_heads": 32,
 }
+LLAMA_LIKE = [kind for kind in DEFAULTS if kind != "gpt2"]
 # Each family gets every change, since a field that its type ignores must be ignored here too.
 CHANGES = [
     {},
@@ -83,8 +83,8 @@ def built_by_transformers(folder):
 @pytest.mark.parametrize(
     "settings",
     [
-        *({"model_type": kind} for kind in ("gpt2", *DEFAULTS)),
-        *({"model_type": kind} | SMALL | change for kind in DEFAULTS for change in CHANGES),
+        *({"model_type": kind} for kind in DEFAULTS),
+        *({"model_type": kind} | SMALL | change for kind in LLAMA_LIKE for change in CHANGES),
         *({"model_type": kind} | SMALL | change for kind, change in OWN_CHANGES),
     ],
     ids=lambda settings: " ".join(f"{k}={v}" for k, v in settings.items() if SMALL.get(k) != v),
@@ -92,8 +92,7 @@ def built_by_transformers(folder):
 def test_a_file_gives_transformers_count_whatever_it_leaves_out(settings, tmp_path):
     model = built_by_transformers(written(tmp_path, settings))
     config, expected = find_config(tmp_path), model.num_parameters()
-    assert Counts(config).parameters == config.parameters == expected
-    assert Sizes.find(tmp_path).parameters == expected
+    assert config.parameters == expected
     model.config.save_pretrained(tmp_path)  # in full, and under transformers' own names
     assert find_config(tmp_path) == config
 
@@ -102,20 +101,23 @@ def test_a_file_gives_transformers_count_whatever_it_leaves_out(settings, tmp_pa
 @pytest.mark.parametrize("name", NAMED)
 def test_a_name_gives_transformers_count(name, tmp_path):
     expected = built_by_transformers(written(tmp_path, NAMED[name])).num_parameters()
-    assert CONFIGS[name].parameters == MODELS[name].parameters == expected
+    assert MODELS[name].parameters == expected
 
 
 @pytest.mark.parametrize("name", NAMED)
 def test_a_name_and_its_file_are_one_model(name, tmp_path):
-    assert Sizes.find(written(tmp_path, NAMED[name])) == MODELS[name]
+    from_file = find_config(written(tmp_path, NAMED[name]))
+    assert block_parameters(from_file) == block_parameters(MODELS[name])
+    assert from_file.flops_per_token(64) == MODELS[name].flops_per_token(64)
+    assert from_file.parameters == MODELS[name].parameters
 
 
 @pytest.mark.parametrize(
     ("name", "billions", "active"),
     [("qwen3-30b-a3b", 31, 3), ("qwen3-235b-a22b", 235, 22), ("deepseek-v3", 671, 37)],
 )
-def test_a_token_meets_the_billions_that_the_model_is_known_by(name, billions, active):
-    counts = Counts(CONFIGS[name])
+def test_total_and_active_parameters_are_the_published_ones(name, billions, active):
+    counts = Counts(MODELS[name])
     assert round(counts.parameters / 1e9) == billions
     assert round(counts.flops_per_token(seq=0) / 6e9) == active
 
@@ -136,8 +138,7 @@ def test_a_token_meets_the_billions_that_the_model_is_known_by(name, billions, a
     ],
 )
 def test_a_name_may_be_spelled_as_on_the_hub(spelling, name):
-    assert find_config(spelling) is CONFIGS[name]
-    assert Sizes.find(spelling) == MODELS[name]
+    assert find_config(spelling) is MODELS[name]
 
 
 @pytest.mark.parametrize("name", ["runs/gpt2", "qwen3-17b", "Qwen/Qwen3-VL-8B", "deepseek-v3.2"])
@@ -185,20 +186,9 @@ def test_a_bad_field_is_named(settings, says, tmp_path):
         find_config(written(tmp_path, settings))
 
 
-@pytest.mark.parametrize("name", CONFIGS)
-def test_sizes_lose_nothing_that_is_counted(name):
-    def counted(config):
-        return {k: v for k, v in vars(Counts(config)).items() if k != "config"}
-
-    assert counted(MODELS[name].config) == counted(CONFIGS[name])
-    assert counted(replace(MODELS[name], layers=5).config) == counted(
-        replace(CONFIGS[name], layers=5)
-    )
-
-
 def test_gpt_builds_a_qwen3_moe_only_if_every_block_has_experts(tmp_path):
     settings = {"model_type": "qwen3_moe"} | SMALL
-    assert not isinstance(find_config(written(tmp_path, settings)), Outline)
-    mixed = Sizes.find(written(tmp_path, settings | {"mlp_only_layers": [0]})).config
+    assert not find_config(written(tmp_path, settings)).unbuilt
+    mixed = find_config(written(tmp_path, settings | {"mlp_only_layers": [0]}))
     with on_meta(), pytest.raises(InputError, match="not built with dense blocks"):
         GPT(mixed)

@@ -11,17 +11,15 @@ from shardlab.cli import main
 from shardlab.errors import InputError
 from shardlab.model import PRESETS, save_model, seeded
 from shardlab.planner import (
-    CONFIGS,
     MODELS,
     Cluster,
     Job,
-    Sizes,
+    candidates,
     estimate,
     find_config,
     plan,
     prediction,
     published,
-    search,
 )
 from shardlab.planner.job import Software
 from shardlab.schedule import generate
@@ -67,14 +65,15 @@ def test_memory_is_within_a_tenth_of_a_real_run(name, layout, precision):
 
 
 @pytest.mark.parametrize("name, mlp", [("tiny", 8 * 96), ("tiny-moe", 2 * 8 * 96 + 12)])
-def test_parameters_are_the_trainers_and_operations_leave_out_masked_scores(name, mlp):
-    weights_met = 8 * 96 * (4 * 96 + mlp) + 256 * 96
-    assert MODELS[name].parameters == PRESETS[name].parameters
-    assert MODELS[name].flops_per_token(64) == 6 * weights_met + 6 * 8 * 96 * 64
-    assert MODELS[name].flops_per_token(64, count_masked=True) == 6 * weights_met + 12 * 8 * 96 * 64
+def test_flops_leave_out_masked_scores(name, mlp):
+    active_weights = 8 * 96 * (4 * 96 + mlp) + 256 * 96
+    assert MODELS[name].flops_per_token(64) == 6 * active_weights + 6 * 8 * 96 * 64
+    assert (
+        MODELS[name].flops_per_token(64, count_masked=True) == 6 * active_weights + 12 * 8 * 96 * 64
+    )
 
 
-def test_mfu_on_long_sequences_stays_below_the_rate_of_the_products():
+def test_mfu_on_long_sequences_stays_below_the_matmul_efficiency():
     job = replace(JOB, batch=16, seq=131072)
     best = plan(job)[0]
     token = 6 * (32 * 218_103_808 + 128256 * 4096) + 6 * 32 * 4096 * 131072
@@ -109,35 +108,24 @@ def test_a_config_json_gives_the_parameters_that_transformers_builds(kind, tmp_p
     config.save_pretrained(tmp_path)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
-    assert Sizes.find(tmp_path).parameters == model.num_parameters()
     assert find_config(tmp_path).parameters == model.num_parameters()
 
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_an_exported_preset_has_the_presets_sizes(name, tmp_path):
     save_model(PRESETS[name], seeded(PRESETS[name]), tmp_path)
-    assert Sizes.find(tmp_path) == MODELS[name]
-
-
-@pytest.mark.parametrize("name", ["tiny-moe", "gpt3", "llama3-8b", "mixtral-8x7b"])
-def test_a_config_and_its_sizes_give_the_same_plans(name):
-    def best(model):
-        plans = plan(Job(model, Cluster.of("h200", 8, memory=1000), batch=8, seq=512), top=2)
-        return [(each.layout, each.time, each.memory, each.mfu) for each in plans]
-
-    assert best(CONFIGS[name]) == best(MODELS[name])
-    assert Sizes.of(MODELS[name].config) == MODELS[name]
+    assert find_config(tmp_path).shapes() == MODELS[name].shapes()
 
 
 def test_a_config_of_neither_family_is_planned_with_its_own_parameters():
-    qwen = replace(CONFIGS["llama3-8b"], layers=2, qkv_bias=True)
+    qwen = replace(MODELS["llama3-8b"], layers=2, qkv_bias=True)
     one_gpu = Job(qwen, Cluster.of("h100", 1), batch=1, seq=64)
     final_norm = qwen.width  # too small for the planner to count
     assert estimate(one_gpu, Layout()).memory.weights == 2 * (qwen.parameters - final_norm)
 
 
 def test_a_configs_dropout_saves_masks():
-    plain = replace(JOB, model=CONFIGS["llama3-8b"])
+    plain = replace(JOB, model=MODELS["llama3-8b"])
     by_config = replace(plain, model=replace(plain.model, dropout=0.1))
     by_software = replace(plain, software=Software(dropout=True))
     none, *both = (estimate(job, Layout(dp=16)).memory for job in (plain, by_config, by_software))
@@ -146,20 +134,20 @@ def test_a_configs_dropout_saves_masks():
 
 def test_a_rotary_config_is_held_to_its_longest_sequence_as_in_the_trainer():
     with pytest.raises(InputError, match="use --seq 2048 or less"):
-        replace(JOB, model=replace(CONFIGS["llama3-8b"], positions=2048))
+        replace(JOB, model=replace(MODELS["llama3-8b"], positions=2048))
 
 
-@pytest.mark.parametrize("schedule", prediction.STEADY)
-def test_a_shortened_simulation_stands_for_the_whole(schedule, monkeypatch):
+@pytest.mark.parametrize("schedule", prediction.PERIODIC_SCHEDULES)
+def test_a_shortened_simulation_matches_the_full_one(schedule, monkeypatch):
     layout = Layout(pp=4, tp=4, sp=True, schedule=schedule, microbatches=32)
     short = estimate(JOB, layout)
-    monkeypatch.setattr(prediction, "STEADY", ())
+    monkeypatch.setattr(prediction, "PERIODIC_SCHEDULES", ())
     whole = estimate(JOB, layout)
     assert short.seconds == pytest.approx(whole.seconds, rel=0.02)
     assert short.memory == pytest.approx(whole.memory)
 
 
-def test_a_schedule_given_as_rows_goes_by_its_name_and_must_have_a_row_a_rank():
+def test_a_schedule_object_is_shown_by_name_and_must_match_pp():
     layout = Layout(pp=4, tp=4, schedule=generate("zbv", 4, 8))
     assert estimate(JOB, layout).flags == "--pp 4 --tp 4 --schedule zbv --microbatches 8"
     assert layout.schedule_label == "zbv"
@@ -169,7 +157,9 @@ def test_a_schedule_given_as_rows_goes_by_its_name_and_must_have_a_row_a_rank():
 
 def test_the_search_finds_nearly_the_best_of_all_that_it_could_simulate():
     job = replace(JOB, cluster=Cluster.of("a100", 8), batch=8)
-    layouts = (l for mesh in search._meshes(job, {}) for l in search._settings(job, mesh, {}))
+    layouts = (
+        l for mesh in candidates.meshes(job, {}) for l in candidates.all_layouts(job, mesh, {})
+    )
     best = min(each.seconds for each in (estimate(job, l) for l in layouts) if each.fits)
     plans = plan(job)
     assert best <= plans[0].seconds < 1.02 * best
@@ -201,7 +191,7 @@ def test_the_command_prints_layouts_that_the_trainer_accepts(capsys):
     ("flags", "says"),
     [
         ("--model nowhere", "or one of tiny"),
-        ("--model llama3-405b", "smallest needs .* GB a GPU"),
+        ("--model llama3-405b", "smallest needs .* GB per GPU"),
         ("--gpus 0", "--gpus must be above 0"),
         ("--gpus 67", "try --batch 67"),
         ("--gpu tpu", "nearest of a100"),
@@ -231,4 +221,4 @@ def test_bad_flags_get_one_line(flags, says, capsys):
 def test_a_bad_config_is_refused(text, says, tmp_path):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(InputError, match=says):
-        Sizes.find(tmp_path / "config.json")
+        find_config(tmp_path / "config.json")

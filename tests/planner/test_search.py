@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 
 from shardlab.errors import InputError
-from shardlab.planner import CONFIGS, Cluster, Job, candidates, plan, rank_layouts, search
-from shardlab.planner.formula import by_formula
+from shardlab.planner import MODELS, Cluster, Job, candidates, plan, rank_layouts, search
+from shardlab.planner.formula import quick_estimate
 from shardlab.planner.job import Software
 
-JOB = Job(CONFIGS["llama3-8b"], Cluster.of("h100", 16), batch=16, seq=4096)
+JOB = Job(MODELS["llama3-8b"], Cluster.of("h100", 16), batch=16, seq=4096)
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def work(monkeypatch):
 
         return noted
 
-    monkeypatch.setattr(search, "by_formula", noting(search.by_formula, judged))
+    monkeypatch.setattr(search, "quick_estimate", noting(search.quick_estimate, judged))
     monkeypatch.setattr(search, "estimate", noting(search.estimate, simulated))
     return judged, simulated
 
@@ -39,11 +39,11 @@ def work(monkeypatch):
     ],
 )
 def test_a_huge_search_does_a_bounded_amount_of_work(model, gpus, batch, seq, fixed, work):
-    job = Job(CONFIGS[model], Cluster.of("h100", gpus), batch, seq)
+    job = Job(MODELS[model], Cluster.of("h100", gpus), batch, seq)
     plans, cut = rank_layouts(job, **fixed)
     judged, simulated = work
     assert plans[0].fits and cut.startswith("The search was cut")
-    assert len(judged) < 1.05 * (search.SCREENED_LAYOUTS + search.JUDGED_LAYOUTS)
+    assert len(judged) < 1.05 * (search.SCREENED_LAYOUTS + search.EVALUATED_LAYOUTS)
     forwards = sum(
         each.pp * (each.chunks or 1) * min(each.microbatches, 2 * each.pp) for each in simulated
     )
@@ -52,7 +52,7 @@ def test_a_huge_search_does_a_bounded_amount_of_work(model, gpus, batch, seq, fi
 
 @pytest.mark.slow
 def test_llama_3_405b_on_its_own_cluster_is_searched_in_full():
-    job = Job(CONFIGS["llama3-405b"], Cluster.of("h100", 16384), 2048, 8192)
+    job = Job(MODELS["llama3-405b"], Cluster.of("h100", 16384), 2048, 8192)
     assert rank_layouts(job).cut is None
 
 
@@ -60,7 +60,7 @@ def test_llama_3_405b_on_its_own_cluster_is_searched_in_full():
     ("limit", "says"),
     [
         ("SCREENED_LAYOUTS", "not tried in full"),
-        ("JUDGED_LAYOUTS", "not tried in full"),
+        ("EVALUATED_LAYOUTS", "not tried in full"),
         ("SIMULATED_ACTIONS", "only the best 1 were simulated"),
     ],
 )
@@ -72,12 +72,12 @@ def test_a_cut_search_still_answers_and_says_so(limit, says, monkeypatch):
 
 @pytest.mark.parametrize("model", ["llama3-8b", "tiny-moe"])
 def test_no_layout_is_under_the_floor_by_which_its_mesh_is_skipped(model):
-    job = Job(CONFIGS[model], Cluster.of("h200", 8), batch=8, seq=512)
-    judge = search._Judge(job, {}, None)
+    job = Job(MODELS[model], Cluster.of("h200", 8), batch=8, seq=512)
+    evaluator = search._Evaluator(job, {}, None)
     for mesh in candidates.meshes(job, {}):
-        layouts = candidates.settings(job, mesh, {})
-        best = min(by_formula(job, layout, math.inf, math.inf)[0] for layout in layouts)
-        assert judge.floor(mesh) <= best, mesh
+        layouts = candidates.all_layouts(job, mesh, {})
+        best = min(quick_estimate(job, layout, math.inf, math.inf)[0] for layout in layouts)
+        assert evaluator.lower_bound(mesh) <= best, mesh
 
 
 def test_hsdp_is_chosen_where_zero_3_would_cross_a_slow_network():

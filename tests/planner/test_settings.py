@@ -7,22 +7,22 @@ import pytest
 from shardlab.digits import two_digits
 from shardlab.errors import InputError
 from shardlab.hardware import Cluster
-from shardlab.planner import CONFIGS, Job, estimate
+from shardlab.planner import MODELS, Job, estimate
 from shardlab.planner.job import Software
 from shardlab.train import Layout
 
-JOB = Job(CONFIGS["llama3-8b"], Cluster.of("h100", 32), batch=128, seq=4096)
+JOB = Job(MODELS["llama3-8b"], Cluster.of("h100", 32), batch=128, seq=4096)
 FSDP = Layout(dp=32, zero=3, microbatches=2)
 
 
-def test_fp8_speeds_up_large_products_and_its_casts_slow_down_small_ones():
+def test_fp8_speeds_up_large_matmuls_and_its_casts_slow_down_small_ones():
     def speed_up(job):
         in_bf16, in_fp8 = (estimate(replace(job, precision=p), FSDP) for p in ("bf16", "fp8"))
         assert in_fp8.memory == in_bf16.memory
         return in_bf16.seconds / in_fp8.seconds
 
     assert 1.1 < speed_up(JOB) < 1.6
-    assert speed_up(replace(JOB, model=CONFIGS["gpt2"], seq=1024)) < 1
+    assert speed_up(replace(JOB, model=MODELS["gpt2"], seq=1024)) < 1
 
 
 @pytest.mark.parametrize(("gpu", "fix"), [("a100", "bf16"), ("t4", "fp16")])
@@ -32,7 +32,7 @@ def test_fp8_is_refused_on_a_gpu_without_it(gpu, fix):
 
 
 def test_bf16_on_a_t4_runs_at_the_rate_of_fp32():
-    job = Job(CONFIGS["gpt2"], Cluster.of("t4", 1), 8, 1024)
+    job = Job(MODELS["gpt2"], Cluster.of("t4", 1), 8, 1024)
     bf16, fp16, fp32 = (
         estimate(replace(job, precision=p), Layout()).seconds for p in ("bf16", "fp16", "fp32")
     )
@@ -56,7 +56,7 @@ def test_hsdp_holds_more_and_keeps_zeros_messages_off_a_slow_network():
     assert estimate(job, replace(FSDP, shard_size=32)).time == everywhere.time
 
 
-def test_keeping_weights_gathered_sends_once_a_step():
+def test_keeping_weights_gathered_sends_once_per_step():
     job = replace(JOB, cluster=replace(JOB.cluster, network=1))
 
     def sending(microbatches, keep):
@@ -69,7 +69,7 @@ def test_keeping_weights_gathered_sends_once_a_step():
 
 def test_a_small_model_waits_for_the_host_whatever_the_gpu():
     def seconds(gpu, **constants):
-        job = Job(CONFIGS["tiny"], Cluster.of(gpu, 1), 1, 64)
+        job = Job(MODELS["tiny"], Cluster.of(gpu, 1), 1, 64)
         job = replace(job, constants=job.constants._replace(**constants))
         return estimate(job, Layout()).time.compute
 

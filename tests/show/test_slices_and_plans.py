@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from shardlab.planner import MODELS, Cluster, Job, estimate, timing
+from shardlab.planner import MODELS, Cluster, Job, communication, estimate
 from shardlab.show import plans, slices
 from shardlab.train import Layout
 
@@ -39,7 +39,7 @@ def test_the_explorer_of_a_learners_layout_draws_that_and_not_the_answer():
 def test_a_ring_across_nodes_uses_every_card_as_in_the_planner(ranks, cards, rate):
     assert slices.ring_rate(ranks, cards) == rate
     job = Job(MODELS["gpt3"], Cluster.of("a100", ranks, network=25 * cards / 8), 1, 2048)
-    seconds = timing.gather(job, 1e12, ranks, stride=1) * job.constants.links
+    seconds = communication.gather(job, 1e12, ranks, stride=1) * job.constants.links
     assert 1e3 * (ranks - 1) / ranks / seconds == pytest.approx(rate, rel=1e-3)
 
 

@@ -17,11 +17,11 @@ COMMANDS = {
     "lab": "copy the lessons to a working folder and open JupyterLab there",
     "run": "run any torchrun script under the referee, which explains its hangs",
     "schedule": "generate, check, simulate, draw or search a pipeline schedule",
-    "train": "train or fine-tune a model under any mix of the course's schemes",
+    "train": "train or fine-tune a model under any mix of parallelism strategies",
     "sample": "print what a trained model writes after a prompt",
     "export": "write a run's last checkpoint as a folder that transformers loads",
     "plan": "rank the layouts of a model on a cluster by predicted step time",
-    "doctor": "report what this machine has, and try every scheme on it",
+    "doctor": "report what this machine has, and test every strategy on it",
 }
 
 
@@ -41,12 +41,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def exit_status(command: str, run: Callable[[], int | None]) -> int:
-    """Run a command. Bad input or a full disk gets one line and status 2; an interrupt, no line."""
+    """Run a command and return its exit status.
+
+    Bad input or a failed write prints one line and returns 2. An interrupt prints nothing.
+    """
     try:
         status = run() or 0
         sys.stdout.flush()
         return status
-    except BrokenPipeError:  # its reader has seen enough, as `head` does
+    except BrokenPipeError:  # the reader closed the pipe, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes on exit
         return 128 + signal.SIGPIPE
     except InputError as error:

@@ -1,4 +1,4 @@
-"""`shardlab plan`: ranks the layouts of a model on a cluster, without touching a GPU."""
+"""`shardlab plan`: rank the layouts of a model on a cluster. It needs no GPU."""
 
 import argparse
 import json
@@ -8,18 +8,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from shardlab.digits import two_digits
+from shardlab.digits import format_table, two_digits
 from shardlab.errors import InputError
 from shardlab.hardware import GPUS, Cluster
-from shardlab.planner import CONFIGS, FRAMEWORKS, Job, Plan, find_config, published, rank_layouts
-from shardlab.planner.framework import Framework, trainer_lacks
+from shardlab.planner import FRAMEWORKS, MODELS, Job, Plan, find_config, published, rank_layouts
+from shardlab.planner.candidates import SCHEDULES
+from shardlab.planner.framework import Framework, missing_trainer_features
 from shardlab.planner.job import PRECISIONS, Software
 from shardlab.planner.prediction import estimate
-from shardlab.planner.search import SCHEDULES
 
 _HARDWARE = {
     "per_node": (int, "GPUs in a node (default: as the GPU is sold, most often 8)"),
-    "memory": (float, "GB a GPU, of which nine tenths are used"),
+    "memory": (float, "GB per GPU, of which 90% is usable"),
     "tflops": (float, "peak dense TFLOP/s in the chosen precision; for fp8, in 16 bits"),
     "hbm": (float, "GB/s of a GPU's memory"),
     "nvlink": (float, "GB/s from a GPU to the others in its node, one way"),
@@ -31,9 +31,7 @@ _SWITCHES = ("sp", "recompute", "keep_gathered")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add: Any = parser.add_argument_group("the job").add_argument
-    add(
-        "--model", metavar="NAME|FILE", help=f"{', '.join(CONFIGS)}, or a config.json or its folder"
-    )
+    add("--model", metavar="NAME|FILE", help=f"{', '.join(MODELS)}, or a config.json or its folder")
     add("--batch", type=int, metavar="G", help="sequences in the global batch")
     add("--seq", type=int, metavar="S", help="tokens in a sequence")
     add("--precision", choices=PRECISIONS, help="(default: bf16, or fp16 on a GPU without it)")
@@ -46,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     add = parser.add_argument_group("the cluster").add_argument
-    add("--gpus", type=int, metavar="N", help="how many in all")
+    add("--gpus", type=int, metavar="N", help="the total number of GPUs")
     add("--gpu", default="h100", metavar="NAME", help=f"{', '.join(GPUS)} (default: h100)")
     for name, (kind, text) in _HARDWARE.items():
         add(f"--{name.replace('_', '-')}", type=kind, metavar="X", help=text)
@@ -60,8 +58,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(f"--{name.replace('_', '-')}", action=argparse.BooleanOptionalAction)
 
     add = parser.add_argument_group("the output").add_argument
-    add("--top", type=int, default=5, metavar="N", help="layouts to list, one a mesh (default: 5)")
-    add("--for", dest="framework", choices=FRAMEWORKS, help="its layouts only, and in its flags")
+    add(
+        "--top", type=int, default=5, metavar="N", help="layouts to list, one per mesh (default: 5)"
+    )
+    add("--for", dest="framework", choices=FRAMEWORKS, help="plan for this framework")
     add("--json", action="store_true", help="print a JSON list, in seconds and bytes")
     add("--accuracy", action="store_true", help="instead, compare with published step times")
 
@@ -76,10 +76,10 @@ def run(args: argparse.Namespace) -> None:
     fixed = _given(args, *_SIZES, "schedule", *_SWITCHES)
     plans, cut = rank_layouts(job, args.top, args.framework, **fixed)
     if args.json:
-        print(json.dumps([_as_data(each, framework, cut) for each in plans], indent=2))
+        print(json.dumps([_as_json(plan, framework, cut) for plan in plans], indent=2))
         return None
-    _say(
-        f"{args.model}: {job.counts.parameters:,} parameters, {job.batch * job.seq:,} tokens a "
+    _print_lines(
+        f"{args.model}: {job.model.parameters:,} parameters, {job.batch * job.seq:,} tokens per "
         f"step, on {job.cluster.label} in {job.precision}. Predicted, not measured.",
         *_caveats(job, plans),
         *filter(None, [cut]),
@@ -88,8 +88,8 @@ def run(args: argparse.Namespace) -> None:
     _print_plans(plans)
     if framework:
         _print_launch(framework, plans[0])
-    elif lacking := trainer_lacks(job):
-        _say(
+    elif lacking := missing_trainer_features(job):
+        _print_lines(
             f"`shardlab train` cannot run this, since it lacks {', '.join(lacking)}. For the flags "
             f"of a framework, add {' or '.join(f'--for {name}' for name in FRAMEWORKS)}."
         )
@@ -120,11 +120,11 @@ def _caveats(job: Job, plans: list[Plan]) -> Iterator[str]:
         yield f"The {job.cluster.kind.upper()} is not fitted to any run, so the range is wider."
     elif job.precision not in ("bf16", "fp16"):
         yield f"{job.precision.upper()} is not fitted to any run, so the range is wider."
-    smooth = replace(job, software=job.software._replace(stalls=False))
+    without_stall = replace(job, software=job.software._replace(stalls=False))
     if job.software.stalls and any(
-        each.seconds > 1.05 * estimate(smooth, each.layout).seconds
-        for each in plans
-        if each.layout.tp > 1
+        plan.seconds > 1.05 * estimate(without_stall, plan.layout).seconds
+        for plan in plans
+        if plan.layout.tp > 1
     ):
         yield (
             "Times include a stall of tp across nodes, which nanotron's runs show and "
@@ -132,21 +132,21 @@ def _caveats(job: Job, plans: list[Plan]) -> Iterator[str]:
         )
 
 
-def _as_data(each: Plan, framework: Framework | None, cut: str | None) -> dict[str, Any]:
+def _as_json(plan: Plan, framework: Framework | None, cut: str | None) -> dict[str, Any]:
     data = {
-        "layout": asdict(each.layout),
-        "flags": each.flags,
-        "train_lacks": trainer_lacks(each.job),
-        "seconds": each.seconds,
-        "range": each.range,
-        "mfu": each.mfu,
-        "peak_bytes": each.peak_bytes,
-        "time": each.time._asdict(),
-        "memory": each.memory._asdict(),
+        "layout": asdict(plan.layout),
+        "flags": plan.flags,
+        "train_lacks": missing_trainer_features(plan.job),
+        "seconds": plan.seconds,
+        "range": plan.range,
+        "mfu": plan.mfu,
+        "peak_bytes": plan.peak_bytes,
+        "time": plan.time._asdict(),
+        "memory": plan.memory._asdict(),
         "cut": cut,
     }
     if framework:
-        launch = framework.launch(each)
+        launch = framework.launch(plan)
         data["for"] = {
             "framework": framework.label,
             "arguments": launch.arguments,
@@ -156,20 +156,16 @@ def _as_data(each: Plan, framework: Framework | None, cut: str | None) -> dict[s
     return data
 
 
-def _say(*sentences: str) -> None:
+def _print_lines(*sentences: str) -> None:
     print(*sentences, sep="\n")
 
 
 def _print_table(head: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    cells = [list(map(str, row)) for row in (head, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    for row in cells:
-        print("  ".join(cell.rjust(width) for cell, width in zip(row, widths)))
-    print()
+    print(format_table([head, *rows], gap=2), end="\n\n")
 
 
-def _as_cells(each: Plan) -> dict[str, object]:
-    layout, otherwise = each.layout, "selective" if each.job.software.selective else "no"
+def _as_cells(plan: Plan) -> dict[str, object]:
+    layout, otherwise = plan.layout, "selective" if plan.job.software.selective else "no"
     return {
         "pp": layout.pp,
         "dp": layout.dp,
@@ -181,29 +177,29 @@ def _as_cells(each: Plan) -> dict[str, object]:
         "schedule": layout.schedule_label if layout.pp > 1 else "-",
         "microbatches": layout.microbatches,
         "recompute": "yes" if layout.recompute else otherwise,
-        "seconds": " to ".join(map(two_digits, each.range)),
-        "MFU": f"{each.mfu:.0%}",
+        "seconds": " to ".join(map(two_digits, plan.range)),
+        "MFU": f"{plan.mfu:.0%}",
     }
 
 
 def _print_plans(plans: list[Plan]) -> None:
     layouts, times, memories = [], [], []
-    for place, each in enumerate(plans, 1):
-        layouts.append([place, *_as_cells(each).values()])
-        times.append([place, *(f"{part / each.seconds:.0%}" for part in each.time)])
-        memories.append([place, *map(_gigabytes, (*each.memory, each.peak_bytes))])
+    for number, plan in enumerate(plans, 1):
+        layouts.append([number, *_as_cells(plan).values()])
+        times.append([number, *(f"{part / plan.seconds:.0%}" for part in plan.time)])
+        memories.append([number, *map(_gigabytes, (*plan.memory, plan.peak_bytes))])
     _print_table(["#", *_as_cells(plans[0])], layouts)
     of_peak = ", of the peak in 16 bits" if plans[0].job.precision == "fp8" else ""
     print("Where ranges overlap, the order is a guess: measure those layouts.")
     print(f"MFU is by the causal count, which leaves out the masked attention scores{of_peak}.\n")
-    print("Where a step's time goes; messages count only where compute does not hide them:")
+    print("Time per step by part; communication counts only if it does not overlap with compute:")
     _print_table(["#", *plans[0].time._fields], times)
     print("GB on the fullest rank, at its peak:")
     _print_table(["#", *plans[0].memory._fields, "total"], memories)
 
 
 def _gigabytes(size: float) -> str:
-    """Two digits, but whole GB from 100 on, where rounding further could hide whether it fits."""
+    """Format with two digits, but never round by more than 1 GB, which could hide an overflow."""
     return "0" if not size else f"{size / 1e9:,.0f}" if size >= 1e11 else two_digits(size / 1e9)
 
 
@@ -212,16 +208,16 @@ def _print_launch(framework: Framework, first: Plan) -> None:
     print(f"The first, as flags of {framework.label}:\n")
     print(" \\\n".join(f"  {shlex.join(option)}" for option in launch.options) + "\n")
     settings = [f"Set {name}={value}." for name, value in launch.environment.items()]
-    _say(*settings, *launch.notes)
+    _print_lines(*settings, *launch.notes)
 
 
 def _print_accuracy() -> None:
     for title, runs in published.accuracy_tables().items():
-        predicted = [each.predicted() for each in runs]
-        errors = [seconds / each.seconds - 1 for each, seconds in zip(runs, predicted)]
+        predicted = [plan.predicted() for plan in runs]
+        errors = [seconds / plan.seconds - 1 for plan, seconds in zip(runs, predicted)]
         print(f"{title}: mean error {statistics.mean(map(abs, errors)):.0%}")
         rows = [
-            [each.name, f"{each.seconds:.3g}", two_digits(seconds), f"{error:+z.0%}"]
-            for each, seconds, error in zip(runs, predicted, errors)
+            [plan.name, f"{plan.seconds:.3g}", two_digits(seconds), f"{error:+z.0%}"]
+            for plan, seconds, error in zip(runs, predicted, errors)
         ]
         _print_table(["run", "published, s", "predicted, s", "error"], rows)

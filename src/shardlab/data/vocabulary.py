@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from shardlab.data.chat import PLAIN_TEMPLATE
 from shardlab.errors import InputError
-from shardlab.model.huggingface import read_settings
+from shardlab.model.hf_config import read_settings
 
 END_OF_TEXT = "<|endoftext|>"
 

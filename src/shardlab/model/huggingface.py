@@ -1,6 +1,7 @@
-"""Hugging Face's model folders, read one parameter at a time, and written back.
+"""Loading and saving Hugging Face model folders: GPT-2, Llama, Mistral and Qwen.
 
-GPT-2's names and settings are here, and those of Llama's family in `llamas.py`.
+Weights are read one parameter at a time, so no rank needs memory for the full model. Hugging Face's
+libraries are imported inside functions, because the tools must run without them.
 """
 
 import json
@@ -12,19 +13,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from shardlab.errors import InputError
-from shardlab.model import llamas
 from shardlab.model.config import PRESETS, Config
 from shardlab.model.gpt import GPT
+from shardlab.model.hf_config import llama_settings, read_settings
+from shardlab.model.hf_config import read_config as read_config
 from shardlab.model.meta import on_meta
 from shardlab.model.weights import Weights
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "tokenizer_config.json")
-# All that a model needs to read and write text as its makers meant.
+# The files that define how a model's text is tokenized, formatted and generated.
 TEXT_FILES = (
     *TOKENIZER_FILES,
     "tokenizer.model",
@@ -33,10 +33,10 @@ TEXT_FILES = (
     "chat_template.jinja",
     "generation_config.json",
 )
-FILE_BYTES = 5 * 10**9  # of each file of weights that is written
+MAX_FILE_BYTES = 5 * 10**9  # the size limit of each weight file that we write
 
 _MOE_CODE = "modeling_gpt2_moe.py"
-_THEIR_MODULES = {
+_GPT2_MODULES = {
     "embed.tokens": "wte",
     "embed.positions": "wpe",
     "head.norm": "ln_f",
@@ -50,37 +50,37 @@ _THEIR_MODULES = {
     "mlp.up": "mlp.c_fc",
     "mlp.down": "mlp.c_proj",
 }
-# GPT2Config also takes its sizes under the names that other models use, and those win.
-_OTHER_NAMES = {
-    "hidden_size": "n_embd",
-    "max_position_embeddings": "n_positions",
-    "num_attention_heads": "n_head",
-    "num_hidden_layers": "n_layer",
+_LLAMA_MODULES = {
+    "embed.tokens": "model.embed_tokens",
+    "head.norm": "model.norm",
+    "head.out": "lm_head",
+    "norm1": "input_layernorm",
+    "norm2": "post_attention_layernorm",
+    "attention.out": "self_attn.o_proj",
+    **{f"attention.{x}": f"self_attn.{x}_proj" for x in "qkv"},
+    **{f"attention.{x}_norm": f"self_attn.{x}_norm" for x in "qk"},
+    **{f"mlp.{x}": f"mlp.{x}_proj" for x in ("gate", "up", "down")},
 }
-# Options of GPT2Config that change the arithmetic, with the values that GPT-2 itself has.
-_REQUIRED = {
-    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
-    "scale_attn_weights": (True,),
-    "scale_attn_by_inverse_layer_idx": (False,),
-    "add_cross_attention": (False,),
-}
+_Readers = dict[str, Callable[[], Tensor]]  # for each stored tensor, a function that reads it
 
 
-def _their_name(name: str) -> str:
+def _hf_name(config: Config, name: str) -> str:
+    """Return Hugging Face's name for one of our parameters."""
+    modules, blocks = (_LLAMA_MODULES, "model.layers") if config.rope_base else (_GPT2_MODULES, "h")
     module, kind = name.rsplit(".", 1)
     if not module.startswith("blocks."):
-        return f"{_THEIR_MODULES[module]}.{kind}"
+        return f"{modules[module]}.{kind}"
     _, index, module = module.split(".", 2)
-    return f"h.{index}.{_THEIR_MODULES.get(module, module)}.{kind}"
+    return f"{blocks}.{index}.{modules.get(module, module)}.{kind}"
 
 
-def _transposed(theirs: str) -> bool:
-    """Their Conv1D keeps (in, out), where nn.Linear keeps (out, in)."""
-    return ".c_" in theirs and theirs.endswith("weight")
+def _is_transposed(hf_key: str) -> bool:
+    """Whether this is a matrix of GPT-2's Conv1D, which stores (in, out) instead of (out, in)."""
+    return ".c_" in hf_key and hf_key.endswith("weight")
 
 
 def locate(name: str | Path) -> Path:
-    """The folder of a model, given as a folder or as a name on the Hub, which is downloaded."""
+    """Return a model's folder. `name` is a folder, or a name on the Hub, which is downloaded."""
     if Path(name).is_dir():
         return Path(name)
     from huggingface_hub import hf_hub_download, snapshot_download
@@ -90,15 +90,15 @@ def locate(name: str | Path) -> Path:
 
     try:
         folder = Path(hf_hub_download(str(name), "config.json")).parent
-        is_llama = read_config(folder).rope_base  # it refuses others before weights are fetched
+        is_llama = read_config(folder).rope_base  # refuses an unsupported model early
         has_tokenizer = any((folder / file).exists() for file in TOKENIZER_FILES)
-        if is_llama or not has_tokenizer or not _weight_files(folder):  # only what is missing
+        if is_llama or not has_tokenizer or not _weight_files(folder):  # fetch what is missing
             folder = fetch("model*.safetensors", *TEXT_FILES)
         if not _weight_files(folder):
             folder = fetch("pytorch_model*.bin")
     except InputError:
         raise
-    except Exception as error:  # the Hub's client has no one base class for these
+    except Exception as error:  # the Hub's client has no common exception class
         raise InputError(
             f"model {str(name)!r} is not a folder, and the Hugging Face Hub did not supply it "
             f"({type(error).__name__}); check the name and the network, or use "
@@ -107,62 +107,15 @@ def locate(name: str | Path) -> Path:
     return folder
 
 
-def read_settings(folder: Path) -> dict[str, Any]:
-    """`config.json` as it is."""
-    try:
-        return dict(json.loads((folder / "config.json").read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise InputError(f"{folder} has no readable config.json; give a model's folder") from error
-
-
-def read_config(folder: Path) -> Config:
-    """The sizes in `config.json`. Dropout is left at 0."""
-    path, theirs = folder / "config.json", read_settings(folder)
-    if (kind := theirs.get("model_type")) not in ("gpt2", *llamas.TYPES):
-        built = ", ".join(("gpt2", *llamas.TYPES))
-        raise InputError(f"the model's type is {kind!r}; only these are built: {built}")
-    if theirs.get("quantization_config"):
-        raise InputError("the model has a quantization_config: use the one that it was made from")
-    if kind != "gpt2":
-        return llamas.parse(theirs, partial(parse_size, theirs, path))
-    for option, values in _REQUIRED.items():
-        if theirs.get(option, values[0]) not in values:
-            raise InputError(f"the model has {option}={theirs[option]}; only {values[0]} is built")
-    return parse_config(theirs, path)
-
-
-def parse_config(theirs: dict[str, Any], path: Path) -> Config:
-    """A GPT-2's sizes from the contents of `path`, whether or not its arithmetic is ours."""
-    theirs = theirs | {key: theirs[other] for other, key in _OTHER_NAMES.items() if other in theirs}
-    size = partial(parse_size, theirs, path)
-    return Config(
-        vocab=size("vocab_size", 50257),
-        positions=size("n_positions", 1024),
-        layers=size("n_layer", 12),
-        width=size("n_embd", 768),
-        heads=size("n_head", 12),
-        tied=llamas.parse_flag(theirs, "tie_word_embeddings", True),
-        inner=None if theirs.get("n_inner") is None else size("n_inner"),
-        norm_eps=theirs.get("layer_norm_epsilon", 1e-5),
-        experts=size("num_experts") if theirs.get("num_experts") else 0,
-        top_k=size("num_experts_per_tok", 2),
-    )
-
-
-def parse_size(theirs: dict[str, Any], path: Path, key: str, default: int | None = None) -> int:
-    value = default if theirs.get(key) is None else theirs[key]
-    if type(value) is not int or not 1 <= value <= 2**24:
-        raise InputError(f"{path} gives {key} as {value!r}: it must be a positive whole number")
-    return value
-
-
 def _weight_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
 
 
-def _readers(folder: Path) -> dict[str, Callable[[], Tensor]]:
-    """For each stored tensor, a function that reads it. Files are memory-mapped if they can be."""
-    readers: dict[str, Callable[[], Tensor]] = {}
+def _readers(folder: Path) -> _Readers:
+    """Open a folder's weight files, memory-mapped if possible, without reading any tensor."""
+    from safetensors import safe_open
+
+    readers: _Readers = {}
     for path in _weight_files(folder):
         try:
             if path.suffix == ".safetensors":
@@ -172,51 +125,65 @@ def _readers(folder: Path) -> dict[str, Callable[[], Tensor]]:
                 is_zip = zipfile.is_zipfile(path)  # before 1.6, torch saved a bare stream
                 stored = torch.load(path, "cpu", weights_only=True, mmap=is_zip)
                 keys, read = list(stored), stored.__getitem__
-        except Exception as error:  # unpickling a stream that is cut can raise nearly anything
+        except Exception as error:  # unpickling a truncated file can raise almost anything
             raise InputError(f"{path} is damaged or cut short; fetch it again") from error
         readers |= {key.removeprefix("transformer."): partial(read, key) for key in keys}
     return readers
 
 
+def _llama_readers(config: Config, readers: _Readers) -> _Readers:
+    """Add the "model." prefix where it is missing, and refuse tensors that `GPT` would ignore."""
+    named = {
+        key if key.startswith(("model.", "lm_head.")) else f"model.{key}": read
+        for key, read in readers.items()
+    }
+    known = {"lm_head.weight", *(_hf_name(config, name) for name in config.shapes())}
+    for key in named.keys() - known:
+        if not key.endswith("rotary_emb.inv_freq"):  # it is computed from the settings
+            raise InputError(f"the weights include {key}, which config.json does not describe")
+    return named
+
+
 def read_weights(folder: Path) -> Weights:
+    """Check that a folder has all the weights, and return a function that reads one by our name."""
     config, readers = read_config(folder), _readers(folder)
-    shapes, their_name = config.shapes(), _their_name
+    shapes, hf_name = config.shapes(), partial(_hf_name, config)
     if config.rope_base:
-        their_name, readers = llamas.their_name, llamas.checked_readers(config, readers)
+        readers = _llama_readers(config, readers)
     if config.tied and "lm_head.weight" in readers:  # a tied pair is stored under either name
-        readers.setdefault(their_name("embed.tokens.weight"), readers["lm_head.weight"])
+        readers.setdefault(hf_name("embed.tokens.weight"), readers["lm_head.weight"])
     for name in shapes:
-        if their_name(name) not in readers:
-            raise InputError(f"{folder} has no weights for {their_name(name)}; is it complete?")
+        if hf_name(name) not in readers:
+            raise InputError(f"{folder} has no weights for {hf_name(name)}; is it complete?")
 
     def read(name: str) -> Tensor:
         name = config.canonical(name)
-        theirs = their_name(name)
-        value = readers[theirs]()
-        if "c_attn" in theirs:
+        hf_key = hf_name(name)
+        value = readers[hf_key]()
+        if "c_attn" in hf_key:
             value = value.chunk(3, dim=-1)["qkv".index(name.split(".")[-2])]
-        value = value.T if _transposed(theirs) else value
+        value = value.T if _is_transposed(hf_key) else value
         if value.shape != shapes[name]:
-            raise InputError(f"{theirs} in {folder} does not have the shape that config.json gives")
+            raise InputError(f"{hf_key} in {folder} does not have the shape that config.json gives")
         return value
 
     return read
 
 
 def stored_dtype(folder: Path) -> torch.dtype:
-    """The precision of a model's weights in its files, going by the token embedding."""
+    """Return the dtype of the stored weights, judging by the token embedding."""
     return read_weights(folder)("embed.tokens.weight").dtype
 
 
 def _write_settings(folder: Path, settings: dict[str, Any]) -> None:
-    """Also gives the weights that file's permissions: safetensors makes its files private."""
+    """Write config.json. Give the weights the same permissions: safetensors makes them private."""
     (path := folder / "config.json").write_text(json.dumps(settings, indent=2))
     for weights in _weight_files(folder):
         shutil.copymode(path, weights)
 
 
 def load_model(name: str | Path) -> GPT:
-    """A Hugging Face GPT-2, Llama, Mistral or Qwen, by name or folder, in float32 on the CPU."""
+    """Load a GPT-2, Llama, Mistral or Qwen, by Hub name or folder, in float32 on the CPU."""
     folder = locate(name)
     with on_meta():
         model = GPT(read_config(folder))
@@ -227,7 +194,7 @@ def load_model(name: str | Path) -> GPT:
     return model
 
 
-load_gpt2 = load_model
+load_gpt2 = load_model  # the name that lesson 06 uses
 
 
 def save_model(
@@ -239,9 +206,10 @@ def save_model(
     dtype: torch.dtype = torch.float32,
     like: Path | None = None,
 ) -> None:
-    """Write a folder for `AutoModelForCausalLM`. For a GPT, `weights` is `model.get_parameter`.
+    """Write a folder that transformers' `AutoModelForCausalLM` can load.
 
-    A model of Llama's family keeps the type and the other settings of the folder `like`.
+    `weights` maps a parameter's name to its value, as `model.get_parameter` does. For a Llama-style
+    model, `like` is the folder of the original model, whose config.json is kept.
     """
     from huggingface_hub import save_torch_state_dict
 
@@ -250,31 +218,33 @@ def save_model(
 
     if not config.rope_base:
         return save_gpt2(config, stored, folder, end_of_text)
-    settings = read_settings(like) if like else llamas.settings_of(config, end_of_text)
-    settings.pop("torch_dtype", None)  # the older spelling
+    settings = read_settings(like) if like else llama_settings(config, end_of_text)
+    settings.pop("torch_dtype", None)  # the older name of "dtype"
     settings["dtype"] = str(dtype).removeprefix("torch.")
     Path(folder).mkdir(parents=True, exist_ok=True)
-    tensors = {llamas.their_name(name): stored(name) for name in config.shapes()}
-    save_torch_state_dict(tensors, folder, max_shard_size=FILE_BYTES)
+    tensors = {_hf_name(config, name): stored(name) for name in config.shapes()}
+    save_torch_state_dict(tensors, folder, max_shard_size=MAX_FILE_BYTES)
     _write_settings(Path(folder), settings)
 
 
 def save_gpt2(
     config: Config, weights: Weights, folder: str | Path, end_of_text: int | None = 50256
 ) -> None:
-    """Write a folder for `AutoModelForCausalLM`. For a GPT, `weights` is `model.get_parameter`.
+    """Write a GPT-2 folder, as `save_model` does, but keep the dtype of `weights`.
 
-    transformers' GPT-2 has no experts, so a model with them takes its own code along.
+    transformers' GPT-2 has no experts, so the folder of an MoE model also gets the model's code.
     """
+    from safetensors.torch import save_file
+
     family = ("norm", "rope_base", "mlp", "key_heads", "head_size", "qkv_bias", "bias")
     for field in (*family, "mlp_bias", "qk_norm"):
         if (value := getattr(config, field)) != getattr(Config, field):
             raise InputError(f"a GPT-2 folder cannot hold a model with {field}={value!r}")
     parts: dict[str, list[Tensor]] = {}
-    for name in config.shapes():  # q, k and v come in that order, and share a key
-        theirs, value = _their_name(name), weights(name).detach().cpu()
-        key = theirs if theirs.startswith("lm_head") else f"transformer.{theirs}"
-        parts.setdefault(key, []).append(value.T if _transposed(theirs) else value)
+    for name in config.shapes():  # q, k and v come in that order, and are joined under one key
+        hf_key, value = _hf_name(config, name), weights(name).detach().cpu()
+        key = hf_key if hf_key.startswith("lm_head") else f"transformer.{hf_key}"
+        parts.setdefault(key, []).append(value.T if _is_transposed(hf_key) else value)
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     tensors = {key: torch.cat(parts.pop(key), dim=-1).contiguous() for key in list(parts)}

@@ -1,4 +1,4 @@
-"""GPT-2 with a mixture of experts for its MLP, as transformers wants it.
+"""GPT-2 with MoE layers in place of its MLPs, as a transformers model.
 
 This file is copied into an exported folder, where it must work without shardlab. Load that folder
 with `trust_remote_code=True`.
@@ -10,17 +10,17 @@ from torch import Tensor, nn
 from transformers import GPT2Config, GPT2LMHeadModel
 
 
-class Mixture(nn.Module):
+class MoE(nn.Module):
     def __init__(self, config: GPT2Config) -> None:
         super().__init__()
         experts, width = config.num_experts, config.n_embd
-        inner = config.n_inner or 4 * width
+        ffn_size = config.n_inner or 4 * width
         self.top_k = config.num_experts_per_tok
         self.router = nn.Linear(width, experts, bias=False)
         self.experts = nn.ParameterDict(
             {
-                "up_weight": torch.empty(experts, inner, width),
-                "down_weight": torch.empty(experts, width, inner),
+                "up_weight": torch.empty(experts, ffn_size, width),
+                "down_weight": torch.empty(experts, width, ffn_size),
             }
         )
 
@@ -29,10 +29,12 @@ class Mixture(nn.Module):
         gates, chosen = self.router(tokens).softmax(-1).topk(self.top_k)
         output = torch.zeros_like(tokens)
         for expert in chosen.unique():
-            rows, slots = torch.where(chosen == expert)
-            hidden = F.gelu(tokens[rows] @ self.experts["up_weight"][expert].T, approximate="tanh")
-            output[rows] += (
-                gates[rows, slots, None] * hidden @ self.experts["down_weight"][expert].T
+            token_ids, choices = torch.where(chosen == expert)
+            hidden = F.gelu(
+                tokens[token_ids] @ self.experts["up_weight"][expert].T, approximate="tanh"
+            )
+            output[token_ids] += (
+                gates[token_ids, choices, None] * hidden @ self.experts["down_weight"][expert].T
             )
         return output.view_as(x)
 
@@ -41,4 +43,4 @@ class GPT2MoELMHeadModel(GPT2LMHeadModel):
     def __init__(self, config: GPT2Config) -> None:
         super().__init__(config)
         for block in self.transformer.h:
-            block.mlp = Mixture(config)
+            block.mlp = MoE(config)

@@ -1,16 +1,22 @@
-"""Predicting a layout's step time and memory from the lessons' formulas and the simulator.
+"""Predicting the step time and the memory of a layout, and searching for the best layouts.
 
-`job` says what is to be planned, and `share` what a layout leaves to one rank. `timing` and
-`memory` turn that into one stage's costs, and `prediction` into a step's. `search` ranks the
-`candidates`, first by `formula`. `torchtitan` and `megatron` put a plan in those frameworks' flags.
+Read the modules in this order:
+
+- `job`, `models`: the model, the batch and the cluster.
+- `workload`: the parameters and the activations of one rank.
+- `kernels`, `communication`, `timing`, `memory`: the costs of one pipeline stage.
+- `prediction`: the costs of a step, from the schedule simulator.
+- `candidates`, `formula`, `search`: ranking many layouts quickly.
+- `framework`, `torchtitan`, `megatron`: a plan as the flags of another framework.
 """
 
 from shardlab.hardware import GPUS, Cluster
 from shardlab.planner.job import Job
-from shardlab.planner.models import CONFIGS, find_config
+from shardlab.planner.models import MODELS, find_config
 from shardlab.planner.prediction import Plan, estimate
 from shardlab.planner.search import FRAMEWORKS, plan, rank_layouts
-from shardlab.planner.sizes import MODELS, Sizes
+
+CONFIGS = MODELS  # the manual uses both names
 
 __all__ = [
     "CONFIGS",
@@ -20,7 +26,6 @@ __all__ = [
     "Cluster",
     "Job",
     "Plan",
-    "Sizes",
     "estimate",
     "find_config",
     "plan",

@@ -1,20 +1,19 @@
-"""What the planner knows of a training program: which layouts it runs, and how to ask for one."""
+"""What the planner knows about a training framework: the layouts it can run, and its flags."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from shardlab.planner.job import Job
 from shardlab.planner.prediction import Plan
-from shardlab.train.counts import Outline
 from shardlab.train.layout import Layout
 
 
 class Launch(NamedTuple):
-    """A plan in a framework's own words."""
+    """The flags and environment variables that run a plan in a framework."""
 
     options: list[list[str]]  # each is a flag and its values
     environment: dict[str, str]
-    notes: list[str]  # what no flag can say, and where the framework differs from the prediction
+    notes: list[str]  # what flags cannot express, and how the framework differs from the prediction
 
     @property
     def arguments(self) -> list[str]:
@@ -22,10 +21,10 @@ class Launch(NamedTuple):
 
 
 class Framework(NamedTuple):
-    label: str  # with the release whose source was read
-    objections: Callable[[Job, Layout], Iterator[str]]  # why it cannot run a layout, if it cannot
+    label: str  # its name, and the release that the flags are for
+    limitations: Callable[[Job, Layout], Iterator[str]]  # the reasons why it cannot run a layout
     launch: Callable[[Plan], Launch]
-    pipelines_keep_gathered: bool = False  # under ZeRO-3, whether that is asked for or not
+    pipelines_keep_gathered: bool = False  # under ZeRO-3, even if that was not requested
 
 
 def option(flag: str, *values: object) -> list[str]:
@@ -33,12 +32,12 @@ def option(flag: str, *values: object) -> list[str]:
 
 
 def microbatch_size(job: Job, layout: Layout) -> int:
-    """In sequences."""
+    """Return the number of sequences per microbatch."""
     return job.batch // (layout.dp * (layout.microbatches or 1))
 
 
-def shared_objections(job: Job, layout: Layout) -> Iterator[str]:
-    """What `shardlab train` allows, and neither torchtitan nor Megatron-LM does."""
+def common_limitations(job: Job, layout: Layout) -> Iterator[str]:
+    """Yield the reasons why neither torchtitan nor Megatron-LM can run this layout."""
     microbatches = layout.microbatches or 1
     if job.batch % (layout.dp * microbatches):
         yield "its microbatches are equal, so dp × --microbatches must divide --batch"
@@ -52,13 +51,13 @@ def shared_objections(job: Job, layout: Layout) -> Iterator[str]:
         yield "under HSDP it shards experts less than is predicted: use --ep 1 or no --shard-size"
 
 
-def trainer_lacks(job: Job) -> list[str]:
-    """What the job needs that `shardlab train` does not have."""
-    config = job.config
+def missing_trainer_features(job: Job) -> list[str]:
+    """List the features that the job needs and `shardlab train` does not have."""
+    config = job.model
     lacking = ["FP8"] if job.precision == "fp8" else []
     if job.software.selective:
         lacking.append("selective recomputation")
-    if isinstance(config, Outline):
+    if config.unbuilt:
         lacking += config.unbuilt
     elif config.experts and config.rope_base:
         lacking.append("a reader for the weights of Mixtral or Qwen3-MoE")

@@ -1,4 +1,4 @@
-"""What is to be planned: a model and a batch, on some hardware, with some software."""
+"""The planner's input: a model and a batch, on a cluster, with some training software."""
 
 import math
 from dataclasses import dataclass
@@ -6,40 +6,39 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from shardlab.errors import InputError
-from shardlab.hardware import Account, Cluster
-from shardlab.hardware import Constants as Constants
+from shardlab.hardware import Account, Cluster, Constants
 from shardlab.model import Config
-from shardlab.planner.models import MAX_SEQ
-from shardlab.planner.sizes import Sizes
+from shardlab.model.hf_config import MAX_SIZE
 from shardlab.train.counts import Counts
 
-# In "fp8", the blocks' matrix products take inputs that are cast to FP8. All else is as in "bf16".
+# In "fp8", the inputs of the blocks' matmuls are cast to FP8. Everything else is as in "bf16".
 PRECISIONS = ("fp32", "bf16", "fp16", "fp8")
 
 
 class Software(NamedTuple):
-    """The defaults describe `shardlab train`. Published runs used other code."""
+    """How the training program runs a step. The defaults describe `shardlab train`."""
 
-    # Attention's s × s scores: never written out, saved for backward, or computed again there.
+    # The s × s attention scores are never written to memory, saved for backward, or recomputed.
     scores: Literal["fused", "stored", "recomputed"] = "fused"
-    dropout: bool = False  # count its masks even if the model's `Config` has no dropout
-    overlaps_gradients: bool = True  # reduces them during the last backward
-    scatters_boundaries: bool = False  # without sp, each tp rank still sends 1/tp of a boundary
-    # Selective recomputation: the outputs of a block's two norms and of its activation function
-    # are not saved, and backward computes them again. No product or message is repeated.
+    dropout: bool = False  # count dropout masks even if the model's `Config` has no dropout
+    overlaps_gradients: bool = True  # gradients are reduced during the last backward pass
+    # without sp, each tp rank sends only 1/tp of a stage's output
+    scatters_boundaries: bool = False
+    # Selective recomputation: the backward pass recomputes the outputs of a block's two norms and
+    # of its activation function. No matmul or communication is repeated.
     selective: bool = False
-    # Neighbouring elementwise kernels run as one and in place, as in Megatron-LM or if compiled.
+    # Adjacent elementwise kernels are fused and run in place, as in Megatron-LM or compiled code.
     fuses_kernels: bool = False
-    # Tensor parallelism's calls are slow to post once a model spans nodes: see `Account.stall`.
-    # nanotron's runs show that and Megatron-LM's do not. For `shardlab train` it is not known.
+    # Tensor-parallel collectives are slow to post if the model spans nodes: see `Account.stall`.
+    # nanotron's runs show this and Megatron-LM's do not. For `shardlab train` it is unknown.
     stalls: bool = True
 
 
 @dataclass(frozen=True)
 class Job:
-    """`batch` is the global batch, in sequences."""
+    """A training job to plan. The global batch has `batch` sequences of `seq` tokens."""
 
-    model: Config | Sizes
+    model: Config
     cluster: Cluster
     batch: int
     seq: int
@@ -49,23 +48,18 @@ class Job:
 
     def __post_init__(self) -> None:
         for name in ("batch", "seq"):
-            if not 1 <= (size := getattr(self, name)) <= MAX_SEQ:
-                raise InputError(f"--{name} must be from 1 to {MAX_SEQ:,}, not {size}")
+            if not 1 <= (size := getattr(self, name)) <= MAX_SIZE:
+                raise InputError(f"--{name} must be from 1 to {MAX_SIZE:,}, not {size}")
         if self.precision not in PRECISIONS:
             raise InputError(f"--precision must be fp32, bf16, fp16 or fp8, not {self.precision!r}")
         if self.precision == "fp8":
             self.cluster.require_fp8()
-        if self.seq > (most := self.config.positions):
+        if self.seq > (most := self.model.positions):
             raise InputError(f"the model has {most} positions: use --seq {most} or less")
 
     @cached_property
-    def config(self) -> Config:
-        """The model, from which every prediction is computed."""
-        return self.model.config if isinstance(self.model, Sizes) else self.model
-
-    @cached_property
     def counts(self) -> Counts:
-        return Counts(self.config)
+        return Counts(self.model)
 
     @cached_property
     def account(self) -> Account:
@@ -73,12 +67,12 @@ class Job:
 
     @property
     def itemsize(self) -> int:
-        """The bytes of a weight or of an activation."""
+        """The bytes per weight, and per element of an activation."""
         return 4 if self.precision == "fp32" else 2
 
     @property
     def peak_flops(self) -> float:
-        """What MFU is a share of. For FP8 it is the rate in 16 bits, as is the custom."""
+        """The peak FLOP/s per GPU for MFU. For FP8, the convention is the 16-bit peak."""
         return 1e12 * (self.cluster.fp32_tflops if self.itemsize == 4 else self.cluster.tflops)
 
 

@@ -1,7 +1,7 @@
-"""The kernels that eager torch runs for `model/gpt.py`: their shapes, their bytes and their number.
+"""The kernels that eager torch runs for `model/gpt.py`: their shapes, bytes and number.
 
-Nothing here is fitted. A kernel that is no product reads each input once and writes each output
-once, so `x + y` moves three tensors' bytes. The account turns each kernel into seconds.
+Nothing here is fitted. A kernel other than a matmul reads each input once and writes each output
+once, so `x + y` moves the bytes of three tensors. The cost model converts each kernel to seconds.
 """
 
 from dataclasses import dataclass
@@ -10,22 +10,22 @@ from typing import NamedTuple
 
 from shardlab.hardware import Account
 from shardlab.planner.job import Job
-from shardlab.planner.share import FP32, Microbatch
+from shardlab.planner.workload import FP32, Microbatch
 
 FP8 = 1  # bytes
 
 
 @dataclass
-class Tally:
-    """Some kernels, added up. `seconds` are the GPU's."""
+class KernelCosts:
+    """The total cost of some kernels. `seconds` is GPU time."""
 
     account: Account
     seconds: float = 0
     kernels: float = 0
-    flops: float = 0  # of the products and of attention
-    moved: float = 0  # bytes, by all other kernels
+    flops: float = 0  # of matmuls and attention
+    bytes_moved: float = 0  # by all other kernels
 
-    def product(
+    def matmul(
         self, m: float, n: float, k: float, itemsize: int, batch: float = 1, times: float = 1
     ) -> None:
         self.seconds += times * self.account.product(m, n, k, itemsize, batch)
@@ -37,98 +37,99 @@ class Tally:
         self.kernels += times
         self.flops += times * flops
 
-    def move(self, nbytes: float, kernels: float = 1) -> None:
-        """`kernels` that move `nbytes` between them."""
+    def elementwise(self, nbytes: float, kernels: float = 1) -> None:
+        """Add `kernels` memory-bound kernels, which read and write `nbytes` in total."""
         if kernels:
             self.seconds += kernels * self.account.traffic(nbytes / kernels)
             self.kernels += kernels
-            self.moved += nbytes
+            self.bytes_moved += nbytes
 
-    def add(self, other: "Tally", times: float = 1) -> None:
+    def add(self, other: "KernelCosts", times: float = 1) -> None:
         self.seconds += times * other.seconds
         self.kernels += times * other.kernels
         self.flops += times * other.flops
-        self.moved += times * other.moved
+        self.bytes_moved += times * other.bytes_moved
 
 
-class Passes(NamedTuple):
-    """A layer's forward, and the halves of its backward: for the input, and for the weights."""
+class LayerCosts(NamedTuple):
+    """A layer's forward (F), backward for the input (I), and backward for the weights (W)."""
 
-    F: Tally
-    I: Tally
-    W: Tally
+    F: KernelCosts
+    I: KernelCosts
+    W: KernelCosts
 
     @classmethod
-    def empty(cls, job: Job) -> "Passes":
-        return cls(Tally(job.account), Tally(job.account), Tally(job.account))
+    def empty(cls, job: Job) -> "LayerCosts":
+        return cls(KernelCosts(job.account), KernelCosts(job.account), KernelCosts(job.account))
 
-    def add(self, *others: "Passes") -> None:
+    def add(self, *others: "LayerCosts") -> None:
         for other in others:
-            for own, theirs in zip(self, other):
-                own.add(theirs)
+            for costs, added in zip(self, other):
+                costs.add(added)
 
 
-class Block(NamedTuple):
-    """`whole` has all of a block's kernels, and the others have parts of it."""
+class BlockCosts(NamedTuple):
+    """The kernels of a block. `total` has all of them, and the other fields have subsets."""
 
-    whole: Passes
-    attention: Passes  # from the queries, keys and values to its output
-    columns: Passes  # the column-parallel layers
-    cheap: Passes  # the norms and the activation function
-    last: Passes  # the MLP's last product and the sum after it
+    total: LayerCosts
+    attention: LayerCosts  # from the queries, keys and values to attention's output
+    columns: LayerCosts  # the column-parallel layers
+    norms_and_activation: LayerCosts
+    output: LayerCosts  # the MLP's last matmul, and the residual addition after it
 
 
 @lru_cache(maxsize=4096)
-def block(micro: Microbatch) -> Block:
+def block(micro: Microbatch) -> BlockCosts:
+    """Return the kernels of one block for one microbatch."""
     job, tp = micro.job, micro.tp
-    config, counts = job.config, job.counts
-    rest, columns, cheap, last = (Passes.empty(job) for _ in range(4))
+    config, counts = job.model, job.counts
+    rest, columns, norms_and_activation, output = (LayerCosts.empty(job) for _ in range(4))
 
-    for inputs, outputs, cut in counts.attention_matrices:
-        if cut == "column":
+    for inputs, outputs, split in counts.attention_matrices:
+        if split == "column":
             _linear(columns, micro, inputs, outputs / tp, bias=config.qkv_bias)
-        elif cut == "row":
+        elif split == "row":
             _linear(rest, micro, inputs / tp, outputs, bias=config.bias)
         else:
             _linear(rest, micro, inputs, outputs, bias=config.qkv_bias)
-    if inner := counts.dense_mlp_width / tp:
+    if ffn_size := counts.dense_mlp_width / tp:
         for _ in range(counts.mlp_matrices - 1):  # up, and any gate
-            _linear(columns, micro, config.width, inner, bias=config.has_mlp_bias)
-        _linear(last, micro, inner, config.width, bias=config.has_mlp_bias)
+            _linear(columns, micro, config.width, ffn_size, bias=config.has_mlp_bias)
+        _linear(output, micro, ffn_size, config.width, bias=config.has_mlp_bias)
     if config.experts:
-        _mixture(rest, micro)
+        _moe(rest, micro)
 
-    cheap.F.move(2 * 2 * micro.boundary, kernels=2)  # the norms
-    cheap.I.move(2 * 3 * micro.boundary, kernels=2)
-    _activation(cheap, micro)
-    rest.F.move(3 * micro.boundary)  # the residual sums
-    last.F.move(3 * micro.boundary)
+    norms_and_activation.F.elementwise(2 * 2 * micro.block_input, kernels=2)  # the norms
+    norms_and_activation.I.elementwise(2 * 3 * micro.block_input, kernels=2)
+    _activation(norms_and_activation, micro)
+    rest.F.elementwise(3 * micro.block_input)  # the residual additions
+    output.F.elementwise(3 * micro.block_input)
     _before_attention(rest, micro)
     if not job.software.fuses_kernels:
         _unfused(rest, micro)
 
     attention = _attention(micro)
-    rest.add(attention, columns, cheap, last)
-    return Block(rest, attention, columns, cheap, last)
+    rest.add(attention, columns, norms_and_activation, output)
+    return BlockCosts(rest, attention, columns, norms_and_activation, output)
 
 
-def _arithmetic(job: Job) -> int:
-    """The itemsize whose rate products get. Without bf16 arithmetic, torch uses fp32's."""
+def _matmul_itemsize(job: Job) -> int:
+    """Return the itemsize that sets the speed of matmuls. Emulated bf16 is as slow as fp32."""
     is_emulated = job.precision == "bf16" and not job.cluster.has_bf16
     return FP32 if is_emulated else job.itemsize
 
 
-def _products(
-    passes: Passes, rows: float, inputs: float, outputs: float, itemsize: int, times: float = 1
+def _matmuls(
+    layer: LayerCosts, rows: float, inputs: float, outputs: float, itemsize: int, times: float = 1
 ) -> None:
-    """y = x Aᵀ, then dx = dy A and dA = dyᵀ x."""
-    passes.F.product(rows, outputs, inputs, itemsize, times=times)
-    passes.I.product(rows, inputs, outputs, itemsize, times=times)
-    passes.W.product(outputs, inputs, rows, itemsize, times=times)
+    """Add the three matmuls of a linear layer: y = x Aᵀ, dx = dy A and dA = dyᵀ x."""
+    layer.F.matmul(rows, outputs, inputs, itemsize, times=times)
+    layer.I.matmul(rows, inputs, outputs, itemsize, times=times)
+    layer.W.matmul(outputs, inputs, rows, itemsize, times=times)
 
 
 def _linear(
-    passes: Passes,
+    layer: LayerCosts,
     micro: Microbatch,
     inputs: float,
     outputs: float,
@@ -137,140 +138,145 @@ def _linear(
     rows: float | None = None,
     times: float = 1,
 ) -> None:
-    """A layer of a block, `times` over. It has a row for each token, unless `rows` is given."""
+    """Add `times` linear layers of a block. The input has `rows` rows, by default one per token."""
     job, rows = micro.job, rows or micro.tokens
     is_fp8 = job.precision == "fp8"
-    _products(passes, rows, inputs, outputs, FP8 if is_fp8 else _arithmetic(job), times)
-    if bias:  # the product adds it, but its gradient is a sum over the rows
-        passes.I.move(rows * outputs * job.itemsize)
+    _matmuls(layer, rows, inputs, outputs, FP8 if is_fp8 else _matmul_itemsize(job), times)
+    if bias:  # the matmul adds it, but its gradient needs a sum over the rows
+        layer.I.elementwise(rows * outputs * job.itemsize)
     if is_fp8:
-        # One kernel finds a tensor's largest entry. Another writes it in FP8, and transposed too.
+        # One kernel finds a tensor's maximum. Another writes it in FP8, also transposed.
         cast = times * (2 * job.itemsize + 2 * FP8)
-        passes.F.move(cast * (rows * inputs + inputs * outputs), kernels=4 * times)
-        passes.I.move(cast * rows * outputs, kernels=2 * times)
+        layer.F.elementwise(cast * (rows * inputs + inputs * outputs), kernels=4 * times)
+        layer.I.elementwise(cast * rows * outputs, kernels=2 * times)
 
 
-def _activation(passes: Passes, micro: Microbatch) -> None:
-    config, counts = micro.job.config, micro.job.counts
-    mlps = bool(counts.dense_mlp_width) + counts.routed_share * config.experts / micro.ep
+def _activation(layer: LayerCosts, micro: Microbatch) -> None:
+    config, counts = micro.job.model, micro.job.counts
+    mlps = bool(counts.dense_mlp_width) + counts.moe_fraction * config.experts / micro.ep
     if config.mlp == "swiglu" and micro.job.software.fuses_kernels:
-        passes.F.move(3 * micro.hidden, kernels=mlps)
-        passes.I.move(5 * micro.hidden, kernels=mlps)
+        layer.F.elementwise(3 * micro.ffn, kernels=mlps)
+        layer.I.elementwise(5 * micro.ffn, kernels=mlps)
     elif config.mlp == "swiglu":
-        passes.F.move((2 + 3) * micro.hidden, kernels=2 * mlps)  # SiLU, and a multiplication
-        passes.I.move(3 * 3 * micro.hidden, kernels=3 * mlps)
+        layer.F.elementwise((2 + 3) * micro.ffn, kernels=2 * mlps)  # SiLU, and a multiplication
+        layer.I.elementwise(3 * 3 * micro.ffn, kernels=3 * mlps)
     else:
-        passes.F.move(2 * micro.hidden, kernels=mlps)
-        passes.I.move(3 * micro.hidden, kernels=mlps)
+        layer.F.elementwise(2 * micro.ffn, kernels=mlps)
+        layer.I.elementwise(3 * micro.ffn, kernels=mlps)
 
 
-def _before_attention(passes: Passes, micro: Microbatch) -> None:
-    """The norms and RoPE, for the queries and for the keys."""
-    config = micro.job.config
+def _before_attention(layer: LayerCosts, micro: Microbatch) -> None:
+    """Add the norms and RoPE that are applied to the queries and the keys."""
+    config = micro.job.model
     both = micro.queries * (1 + config.kv_heads / config.heads)
     if config.qk_norm:
-        passes.F.move(2 * both, kernels=2)
-        passes.I.move(3 * both, kernels=2)
+        layer.F.elementwise(2 * both, kernels=2)
+        layer.I.elementwise(3 * both, kernels=2)
     if config.rope_base and micro.job.software.fuses_kernels:
-        passes.F.move(2 * both)
-        passes.I.move(2 * both)
+        layer.F.elementwise(2 * both)
+        layer.I.elementwise(2 * both)
     elif config.rope_base:
-        passes.F.move(0, kernels=2 * (22 if config.rope_scaling else 11))  # the angles
-        # Four multiplications and two sums, each on half of the numbers, and one `cat`.
-        passes.F.move((4 + 3 + 2) * both, kernels=2 * 7)
-        passes.I.move((4 + 3 + 2 + 1) * both, kernels=2 * 8)  # and a negation
+        layer.F.elementwise(0, kernels=2 * (22 if config.rope_scaling else 11))  # the angles
+        # Four multiplications and two additions, each on half of the elements, and one `cat`.
+        layer.F.elementwise((4 + 3 + 2) * both, kernels=2 * 7)
+        layer.I.elementwise((4 + 3 + 2 + 1) * both, kernels=2 * 8)  # and a negation
 
 
-def _attention(micro: Microbatch) -> Passes:
+def _attention(micro: Microbatch) -> LayerCosts:
     job, cp = micro.job, micro.cp
-    passes, config, counts = Passes.empty(job), job.config, job.counts
+    layer, config, counts = LayerCosts.empty(job), job.model, job.counts
     if job.software.scores == "fused":
-        # It skips the masked half of the scores, and backward computes the rest again.
-        flops = micro.tokens * job.seq * (counts.score_width + counts.value_width) / micro.tp
-        passes.F.attention(flops / cp, _arithmetic(job), times=cp)
-        passes.I.attention(2.5 * flops / cp, _arithmetic(job), times=cp)
+        # The kernel skips the masked half of the scores, and backward recomputes the other half.
+        flops = micro.tokens * job.seq * (counts.query_width + counts.value_width) / micro.tp
+        layer.F.attention(flops / cp, _matmul_itemsize(job), times=cp)
+        layer.I.attention(2.5 * flops / cp, _matmul_itemsize(job), times=cp)
     else:
         heads = micro.sequences * config.heads / micro.tp
-        for width in (counts.score_width, counts.value_width):
+        for width in (counts.query_width, counts.value_width):
             shape = job.seq / cp, job.seq, width / config.heads
-            passes.F.product(*shape, _arithmetic(job), heads)
-            passes.I.product(*shape, _arithmetic(job), heads, times=2)
+            layer.F.matmul(*shape, _matmul_itemsize(job), heads)
+            layer.I.matmul(*shape, _matmul_itemsize(job), heads, times=2)
         scores = micro.tokens * job.seq * config.heads / micro.tp * job.itemsize
-        passes.F.move(2 * scores + micro.scores, kernels=2)  # the softmax, and its dropout
-        passes.I.move(3 * scores + micro.scores, kernels=2)
-    if cp > 1:  # roughly: each hop's results join running sums in fp32
-        joining = 3 * cp * FP32 / job.itemsize
-        passes.F.move(joining * micro.attended, kernels=6 * cp)
-        passes.I.move(joining * (micro.queries + micro.keys), kernels=6 * cp)
-    return passes
+        layer.F.elementwise(2 * scores + micro.scores, kernels=2)  # the softmax, and its dropout
+        layer.I.elementwise(3 * scores + micro.scores, kernels=2)
+    if cp > 1:  # approximate: each ring step's results are merged into running sums in fp32
+        merging = 3 * cp * FP32 / job.itemsize
+        layer.F.elementwise(merging * micro.attention_output, kernels=6 * cp)
+        layer.I.elementwise(merging * (micro.queries + micro.keys_values), kernels=6 * cp)
+    return layer
 
 
-def _unfused(passes: Passes, micro: Microbatch) -> None:
-    """The sums and copies that a fused kernel would make on its way."""
-    job, config = micro.job, micro.job.config
-    passes.I.move(2 * 3 * micro.boundary, kernels=2)  # the gradients at the residual sums
-    if not micro.sp:  # and from the layers that read one input: q, k and v, and up and its gate
+def _unfused(layer: LayerCosts, micro: Microbatch) -> None:
+    """Add the additions and copies that need kernels of their own if nothing is fused."""
+    job, config = micro.job, micro.job.model
+    # adding the gradients at the residual connections
+    layer.I.elementwise(2 * 3 * micro.block_input, kernels=2)
+    if not micro.sp:  # adding the gradients of layers that share an input: q, k, v and up, gate
         sums = 2 + (job.counts.mlp_matrices - 2)
-        passes.I.move(sums * 3 * micro.unit, sums)
+        layer.I.elementwise(sums * 3 * micro.activation, sums)
     if micro.has_dropout:
-        for tally in (passes.F, passes.I):
-            tally.move(2 * (2 + 1 / job.itemsize) * micro.boundary, kernels=2)
+        for costs in (layer.F, layer.I):
+            costs.elementwise(2 * (2 + 1 / job.itemsize) * micro.block_input, kernels=2)
     if micro.tp == 1:
         return
     if not micro.sp:  # an all-reduce works on a copy
-        passes.F.move(2 * 2 * micro.unit, kernels=2)
-        passes.I.move(2 * 2 * micro.unit, kernels=2)
-    elif micro.sequences > 1:  # a message has the ranks first, and an activation its sequences
-        passes.F.move(4 * 2 * micro.unit, kernels=4)
-        passes.I.move(6 * 2 * micro.unit, kernels=6)
-    biases = config.bias + config.has_mlp_bias  # a row-parallel layer adds it after the sum
-    passes.F.move(biases * 2 * micro.boundary, kernels=biases)
+        layer.F.elementwise(2 * 2 * micro.activation, kernels=2)
+        layer.I.elementwise(2 * 2 * micro.activation, kernels=2)
+    elif micro.sequences > 1:  # copies between the message's order and the activation's order
+        layer.F.elementwise(4 * 2 * micro.activation, kernels=4)
+        layer.I.elementwise(6 * 2 * micro.activation, kernels=6)
+    biases = config.bias + config.has_mlp_bias  # added after the all-reduce
+    layer.F.elementwise(biases * 2 * micro.block_input, kernels=biases)
 
 
-def _mixture(passes: Passes, micro: Microbatch) -> None:
-    """The router, and the rank's experts one after another."""
+def _moe(layer: LayerCosts, micro: Microbatch) -> None:
+    """Add the router, and this rank's experts, which run one after another."""
     job = micro.job
-    config, counts, routed = job.config, job.counts, job.counts.routed_share
-    _products(passes, micro.tokens, config.width, config.experts, _arithmetic(job), routed)
-    own, inner = config.experts / micro.ep, counts.expert_width / micro.tp
-    rows, times = micro.tokens * config.top_k / own, routed * own
-    _linear(passes, micro, config.width, inner, rows=rows, times=(counts.mlp_matrices - 1) * times)
-    _linear(passes, micro, inner, config.width, rows=rows, times=times)
-    # Roughly: the rows are sorted, joined, sorted back, gated and summed, with many small kernels.
-    passes.F.move(10 * micro.slots, kernels=30 * routed)
-    passes.I.move(14 * micro.slots, kernels=25 * routed)
-    stacks = times * counts.mlp_weights / micro.tp * job.itemsize  # of the experts' gradients
-    passes.W.move(2 * stacks, kernels=counts.mlp_matrices * routed)
+    config, counts, routed = job.model, job.counts, job.counts.moe_fraction
+    _matmuls(layer, micro.tokens, config.width, config.experts, _matmul_itemsize(job), routed)
+    owned, ffn_size = config.experts / micro.ep, counts.expert_width / micro.tp
+    rows, times = micro.tokens * config.top_k / owned, routed * owned
+    _linear(
+        layer, micro, config.width, ffn_size, rows=rows, times=(counts.mlp_matrices - 1) * times
+    )
+    _linear(layer, micro, ffn_size, config.width, rows=rows, times=times)
+    # Approximate: many small kernels sort, concatenate, unsort, weight and sum the tokens.
+    layer.F.elementwise(10 * micro.routed_tokens, kernels=30 * routed)
+    layer.I.elementwise(14 * micro.routed_tokens, kernels=25 * routed)
+    gradient_bytes = times * counts.mlp_weights / micro.tp * job.itemsize
+    layer.W.elementwise(2 * gradient_bytes, kernels=counts.mlp_matrices * routed)
 
 
 @lru_cache(maxsize=4096)
-def embedding(micro: Microbatch) -> Passes:
-    job, config = micro.job, micro.job.config
-    passes = Passes.empty(job)
-    passes.F.move(2 * micro.unit)
-    passes.I.move(micro.unit + config.vocab * config.width / micro.tp * job.itemsize)
-    if not config.rope_base:  # the table of positions
-        passes.F.move(2 * micro.boundary, kernels=3)
-        passes.I.move(micro.boundary, kernels=2)
-    if micro.tp > 1:  # other ranks' tokens are found, and set to zero
-        passes.F.move(2 * micro.unit, kernels=13)
-        passes.I.move(2 * micro.unit)
-    return passes
+def embedding(micro: Microbatch) -> LayerCosts:
+    """Return the kernels of the embedding for one microbatch."""
+    job, config = micro.job, micro.job.model
+    layer = LayerCosts.empty(job)
+    layer.F.elementwise(2 * micro.activation)
+    layer.I.elementwise(micro.activation + config.vocab * config.width / micro.tp * job.itemsize)
+    if not config.rope_base:  # the position embedding
+        layer.F.elementwise(2 * micro.block_input, kernels=3)
+        layer.I.elementwise(micro.block_input, kernels=2)
+    if micro.tp > 1:  # tokens in other ranks' vocabulary shards are found and set to zero
+        layer.F.elementwise(2 * micro.activation, kernels=13)
+        layer.I.elementwise(2 * micro.activation)
+    return layer
 
 
 @lru_cache(maxsize=4096)
-def head(micro: Microbatch) -> Passes:
-    """With the loss, which is computed in fp32."""
-    job, config, size = micro.job, micro.job.config, micro.job.itemsize
-    passes = Passes.empty(job)
-    passes.F.move(2 * micro.boundary)  # the norm
-    passes.I.move(3 * micro.boundary)
-    _products(passes, micro.tokens, config.width, config.vocab / micro.tp, _arithmetic(job))
+def head(micro: Microbatch) -> LayerCosts:
+    """Return the kernels of the head and of the loss, which is computed in fp32."""
+    job, config, size = micro.job, micro.job.model, micro.job.itemsize
+    layer = LayerCosts.empty(job)
+    layer.F.elementwise(2 * micro.block_input)  # the norm
+    layer.I.elementwise(3 * micro.block_input)
+    _matmuls(layer, micro.tokens, config.width, config.vocab / micro.tp, _matmul_itemsize(job))
     cast = size + FP32 if size < FP32 else 0
     if micro.tp == 1:
-        passes.F.move((cast + 2 * FP32) * micro.logits, kernels=4)  # log_softmax
-        passes.I.move((FP32 + 3 * FP32 + cast) * micro.logits, kernels=4)  # nll_loss, then that
-    else:  # the largest, the difference from it, `exp` and the sum; going back, one multiplication
-        passes.F.move((size + (size + FP32) + 2 * FP32 + FP32) * micro.logits, kernels=28)
-        passes.I.move((2 * FP32 + cast) * micro.logits, kernels=8)
-    return passes
+        layer.F.elementwise((cast + 2 * FP32) * micro.logits, kernels=4)  # log_softmax
+        # nll_loss and log_softmax
+        layer.I.elementwise((FP32 + 3 * FP32 + cast) * micro.logits, kernels=4)
+    else:  # forward: max, subtraction, exp and sum; backward: one multiplication
+        layer.F.elementwise((size + (size + FP32) + 2 * FP32 + FP32) * micro.logits, kernels=28)
+        layer.I.elementwise((2 * FP32 + cast) * micro.logits, kernels=8)
+    return layer

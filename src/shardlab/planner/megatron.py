@@ -1,16 +1,22 @@
-"""A layout in the flags of Megatron-LM, from `training/arguments.py` of megatron-core 0.21.0.
+"""A layout as the flags of Megatron-LM, from `training/arguments.py` of megatron-core 0.21.0.
 
-It has no flag for dp, which is the GPUs over pp × cp × tp, nor for the number of microbatches.
+There is no flag for dp, which is GPUs / (pp × cp × tp), or for the number of microbatches.
 """
 
 from collections.abc import Iterator
 from itertools import groupby
 
 from shardlab.parallel.partition import even_balance
-from shardlab.planner.framework import Framework, Launch, microbatch_size, option, shared_objections
+from shardlab.planner.framework import (
+    Framework,
+    Launch,
+    common_limitations,
+    microbatch_size,
+    option,
+)
 from shardlab.planner.job import Job
 from shardlab.planner.prediction import Plan
-from shardlab.planner.share import StageLayers, stages_of
+from shardlab.planner.workload import StageLayers, stage_layers
 from shardlab.train.layout import Layout
 
 _FSDP_STRATEGIES = {2: "optim_grads", 3: "optim_grads_params"}
@@ -18,7 +24,7 @@ _PRECISIONS = {
     "fp32": [],
     "bf16": [option("--bf16")],
     "fp16": [option("--fp16")],
-    # Its default recipe, delayed scaling, does not go with selective recomputation.
+    # The default recipe, delayed scaling, does not work with selective recomputation.
     "fp8": [
         option("--bf16"),
         option("--fp8-format", "hybrid"),
@@ -27,15 +33,15 @@ _PRECISIONS = {
 }
 
 
-def objections(job: Job, layout: Layout) -> Iterator[str]:
-    yield from shared_objections(job, layout)
+def limitations(job: Job, layout: Layout) -> Iterator[str]:
+    yield from common_limitations(job, layout)
     if layout.keep_gathered:
         yield "it has no flag for --keep-gathered: use --zero 1, which also reduces only once"
-    if job.config.experts and layout.tp > 1:
+    if job.model.experts and layout.tp > 1:
         if not layout.sp:
             yield "it trains experts under tp only with sequence parallelism: use --sp or --tp 1"
-        if job.config.bias:
-            yield "it does not cut the experts of a model with biases by tp: use --tp 1"
+        if job.model.bias:
+            yield "it does not shard the experts of a model with biases by tp: use --tp 1"
 
 
 def launch(plan: Plan) -> Launch:
@@ -44,9 +50,9 @@ def launch(plan: Plan) -> Launch:
         option("--tensor-model-parallel-size", layout.tp),
         *([option("--sequence-parallel")] if layout.sp else []),
         option("--context-parallel-size", layout.cp),
-        *([option("--expert-model-parallel-size", layout.ep)] if job.config.experts else []),
+        *([option("--expert-model-parallel-size", layout.ep)] if job.model.experts else []),
         option("--pipeline-model-parallel-size", layout.pp),
-        *_stages(job.config.layers, layout),
+        *_stages(job.model.layers, layout),
         option("--micro-batch-size", microbatch_size(job, layout)),
         option("--global-batch-size", job.batch),
         option("--seq-length", job.seq),
@@ -54,7 +60,7 @@ def launch(plan: Plan) -> Launch:
         *_data_parallelism(layout),
         *_recomputation(job, layout),
     ]
-    # Before Blackwell it insists on this under tp or cp, but its FSDP refuses it.
+    # Before Blackwell, Megatron-LM requires this under tp or cp, but its FSDP refuses it.
     one_connection = layout.tp * layout.cp > 1 and layout.zero not in _FSDP_STRATEGIES
     environment = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if one_connection else {}
     return Launch(options, environment, list(_notes(job, layout)))
@@ -65,15 +71,15 @@ def _stages(blocks: int, layout: Layout) -> list[list[str]]:
     stages = layout.pp * chunks
     if blocks % stages == 0:
         return [option("--num-virtual-stages-per-pipeline-rank", chunks)] if chunks > 1 else []
-    # Uneven stages are spelled out, and their number gives the chunks. E is the embedding, t a
-    # block and L the head with the loss, as in "Et*7|,(t*8|)*14,t*7L".
-    spelled = map(_spelled, stages_of(even_balance(blocks, stages)))
-    runs = [(stage, len(list(equal))) for stage, equal in groupby(spelled)]
+    # Uneven stages are listed one by one, and their number implies the chunks. E is the embedding,
+    # t a block, and L the head with the loss, as in "Et*7|,(t*8|)*14,t*7L".
+    codes = map(_stage_code, stage_layers(even_balance(blocks, stages)))
+    runs = [(stage, len(list(equal))) for stage, equal in groupby(codes)]
     text = ",".join(stage if times == 1 else f"({stage})*{times}" for stage, times in runs)
     return [option("--pipeline-model-parallel-layout", text)]
 
 
-def _spelled(stage: StageLayers) -> str:
+def _stage_code(stage: StageLayers) -> str:
     embedding = "E" if stage.first else ""
     blocks = f"t*{stage.blocks}" if stage.blocks else ""
     return embedding + blocks + ("L" if stage.last else "|")
@@ -94,13 +100,13 @@ def _data_parallelism(layout: Layout) -> Iterator[list[str]]:
 
 
 def _recomputation(job: Job, layout: Layout) -> Iterator[list[str]]:
-    if layout.recompute:  # each block from its input
+    if layout.recompute:  # each block is recomputed from its input
         yield option("--recompute-granularity", "full")
         yield option("--recompute-method", "uniform")
         yield option("--recompute-num-layers", 1)
     elif job.software.selective:
         yield option("--recompute-granularity", "selective")
-        if job.config.experts:
+        if job.model.experts:
             yield option("--recompute-modules", "layernorm", "moe_act")
             yield option("--moe-grouped-gemm")  # which moe_act needs
         else:
@@ -111,10 +117,10 @@ def _notes(job: Job, layout: Layout) -> Iterator[str]:
     yield f"Add the flags of the model and the data. On {layout.ranks:,} GPUs, dp is {layout.dp:,}."
     if layout.zero in _FSDP_STRATEGIES:
         yield "Its FSDP needs CUDA_DEVICE_MAX_CONNECTIONS to be unset, or above 1."
-    if job.software.selective and not job.config.experts:
+    if job.software.selective and not job.model.experts:
         yield (
-            "It recomputes a dense MLP only as a whole, products included, so expect less memory "
-            "and more time than predicted."
+            "It recomputes a dense MLP only in full, including its matmuls, so expect less "
+            "memory and more time than predicted."
         )
     elif job.software.selective and job.counts.dense_mlp_width:
         yield (
@@ -123,4 +129,4 @@ def _notes(job: Job, layout: Layout) -> Iterator[str]:
         )
 
 
-MEGATRON = Framework("Megatron-LM (megatron-core 0.21.0)", objections, launch)
+MEGATRON = Framework("Megatron-LM (megatron-core 0.21.0)", limitations, launch)

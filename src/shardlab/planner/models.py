@@ -1,6 +1,5 @@
 """Finding a model to plan: by its name, or in a Hugging Face `config.json`."""
 
-import json
 import os
 import re
 from functools import partial
@@ -8,16 +7,14 @@ from pathlib import Path
 
 from shardlab.errors import InputError
 from shardlab.model import PRESETS, Config
-from shardlab.planner import families
-from shardlab.planner.families import LLAMA_STYLE as LLAMA_STYLE
-from shardlab.planner.families import MAX_SEQ as MAX_SEQ
-from shardlab.train.counts import Latent, Outline
+from shardlab.model.config import LatentAttention
+from shardlab.model.hf_config import LLAMA_STYLE, parse_sizes, read_json
 
 _llama = partial(Config, key_heads=8, tied=False, **LLAMA_STYLE)
 _qwen3 = partial(_llama, vocab=151936, head_size=128, qk_norm=True)
 _qwen3_moe = partial(_qwen3, key_heads=4, experts=128, top_k=8)
 
-CONFIGS = {
+MODELS = {
     **PRESETS,
     "gpt2": Config(vocab=50257, positions=1024, layers=12, width=768, heads=12),
     "gpt3": Config(vocab=50257, positions=2048, layers=96, width=12288, heads=96),
@@ -33,13 +30,13 @@ CONFIGS = {
     "qwen3-32b": _qwen3(layers=64, width=5120, heads=64, inner=25600),
     "qwen3-30b-a3b": _qwen3_moe(layers=48, width=2048, heads=32, inner=768),
     "qwen3-235b-a22b": _qwen3_moe(layers=94, width=4096, heads=64, inner=1536),
-    "deepseek-v3": Outline(
+    "deepseek-v3": Config(
         vocab=129280,
         layers=61,
         width=7168,
         heads=128,
         head_size=192,
-        latent=Latent(query_rank=1536, key_value_rank=512, rotary_size=64, value_size=128),
+        latent=LatentAttention(query_rank=1536, key_value_rank=512, rotary_size=64, value_size=128),
         experts=256,
         top_k=8,
         inner=2048,
@@ -51,15 +48,15 @@ CONFIGS = {
     ),
 }
 
-# The parts of a name on the Hub that say nothing of the sizes. Only these publishers are dropped,
-# so that a mistyped folder such as runs/gpt2 is not taken for a name.
+# The parts of a Hub name that do not affect the sizes. Only these publishers are removed, so that a
+# mistyped folder such as runs/gpt2 is not mistaken for a name.
 _PUBLISHER = r"^(qwen/|deepseek-ai/|mistralai/|openai-community/|(meta-llama/)?(meta-)?)"
 _EDITION = r"(-(base|instruct|thinking|671b|v0\.1|2507|0324))*$"
 _SAME_SIZES = {"llama3.1": "llama3", "llama3.3": "llama3", "deepseekv3.1": "deepseekv3"}
 
 
-def _plain(name: str) -> str:
-    """What the spellings of one model share: "llama38b" for meta-llama/Llama-3.1-8B-Instruct."""
+def _normalize(name: str) -> str:
+    """Reduce a name to its essentials: "llama38b" for meta-llama/Llama-3.1-8B-Instruct."""
     name = re.sub(r"[_ ]", "-", name.strip().lower())
     name = re.sub(_EDITION, "", re.sub(_PUBLISHER, "", name)).replace("-", "")
     for later, first in _SAME_SIZES.items():
@@ -67,31 +64,26 @@ def _plain(name: str) -> str:
     return name
 
 
-_BY_PLAIN_NAME = {_plain(name): config for name, config in CONFIGS.items()}
+_BY_NORMALIZED_NAME = {_normalize(name): config for name, config in MODELS.items()}
 
 
 def find_config(name: str | Path) -> Config:
-    """One of `CONFIGS`, a Hugging Face `config.json`, or the folder that holds one.
+    """Return the `Config` for a name in `MODELS`, a Hugging Face `config.json`, or its folder.
 
-    A name may be spelled as on the Hub, in any case, unless a file or a folder has that name.
+    A name may be spelled as on the Hub, in upper or lower case. If a file or a folder has that
+    spelling, the file or folder is used. Nothing is downloaded.
     """
-    if name in CONFIGS:
-        return CONFIGS[str(name)]
-    if not os.path.exists(name) and (named := _BY_PLAIN_NAME.get(_plain(str(name)))):
+    if name in MODELS:
+        return MODELS[str(name)]
+    if not os.path.exists(name) and (named := _BY_NORMALIZED_NAME.get(_normalize(str(name)))):
         return named
     path = Path(name)
     try:
         path = path / "config.json" if path.is_dir() else path
-        if path.stat().st_size > 2**20:
-            raise ValueError("it is far too large")
-        theirs = json.loads(path.read_bytes())
-        if not isinstance(theirs, dict):
-            raise ValueError("it holds no JSON object")
+        given = read_json(path)
     except OSError as error:
         raise InputError(
             f"cannot read {path} ({error.strerror}): give a config.json, its folder, or one of "
-            + ", ".join(CONFIGS)
+            + ", ".join(MODELS)
         ) from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not a model's config.json: {error}") from None
-    return families.parse(theirs, path)
+    return parse_sizes(given, path)

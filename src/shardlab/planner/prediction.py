@@ -1,30 +1,30 @@
-"""One layout's step time and peak memory, from its stages' costs and the simulator."""
+"""The step time and peak memory of one layout, from its stages' costs and the simulator."""
 
 from dataclasses import dataclass, replace
 
 from shardlab.digits import two_digits
 from shardlab.errors import InputError
-from shardlab.planner import memory, timing
+from shardlab.planner import communication, memory, timing
 from shardlab.planner.job import Job, divisors
 from shardlab.planner.memory import Memory
-from shardlab.planner.share import Share, StageLayers, merged, stages_of
 from shardlab.planner.timing import Time
+from shardlab.planner.workload import StageLayers, Workload, merge_stages, stage_layers
 from shardlab.schedule import Costs, Schedule, simulate
 from shardlab.train.layout import Layout
 
-# In these, each microbatch past the first few adds the same time and no memory.
-STEADY = ("1f1b", "interleaved", "zb1p")
+# In these schedules, each microbatch after the first few adds the same time and no memory.
+PERIODIC_SCHEDULES = ("1f1b", "interleaved", "zb1p")
 
-# Measured over predicted seconds: the 5th and 95th percentiles on MosaicML's runs, with each model
-# size left out of the fit in turn. `fitting.py` prints them.
-SPREAD = (0.90, 1.16)
-# For a GPU or a precision that no fitted run had. Nothing measures this, so it is a guess.
-UNFITTED_SPREAD = (0.7, 1.6)
+# Measured time divided by predicted time: the 5th and 95th percentiles on MosaicML's runs, with
+# each model size left out of the fit in turn. `benchmarks/fitting` prints them.
+ERROR_RANGE = (0.90, 1.16)
+# The same for a GPU or a precision that was not in the fit. This range is a guess.
+UNFITTED_ERROR_RANGE = (0.7, 1.6)
 
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """`time` divides a step as the busiest rank spends it. `memory` is the fullest rank's."""
+    """A layout with its prediction: the busiest rank's `time`, and the fullest rank's `memory`."""
 
     job: Job
     layout: Layout
@@ -33,13 +33,14 @@ class Plan:
 
     @property
     def seconds(self) -> float:
+        """The predicted time of a step."""
         return sum(self.time)
 
     @property
     def range(self) -> tuple[float, float]:
-        """The seconds between which a real step is likely to lie."""
+        """The lowest and highest time that a real step is likely to take."""
         is_fitted = self.job.cluster.is_fitted and self.job.precision in ("bf16", "fp16")
-        low, high = SPREAD if is_fitted else UNFITTED_SPREAD
+        low, high = ERROR_RANGE if is_fitted else UNFITTED_ERROR_RANGE
         return low * self.seconds, high * self.seconds
 
     @property
@@ -48,23 +49,24 @@ class Plan:
 
     @property
     def fits(self) -> bool:
+        """Whether the peak memory fits in the usable memory of a GPU."""
         return self.peak_bytes <= self.job.cluster.usable_bytes
 
     @property
     def mfu(self) -> float:
-        """By the causal count, which leaves out the masked scores."""
+        """Model FLOPs utilization by the causal count, which omits masked attention scores."""
         job = self.job
-        flops = job.counts.flops_per_token(job.seq) * job.batch * job.seq
+        flops = job.model.flops_per_token(job.seq) * job.batch * job.seq
         return flops / (self.seconds * self.layout.ranks * job.peak_flops)
 
     @property
     def flags(self) -> str:
-        """The layout as `shardlab train` takes it."""
+        """The layout as flags for `shardlab train`."""
         words, default = [], Layout()
         for name, value in vars(self.layout).items():
             if value != getattr(default, name):
                 flag = "--" + name.replace("_", "-")
-                words.append(flag if value is True else f"{flag} {_as_typed(value)}")
+                words.append(flag if value is True else f"{flag} {_flag_value(value)}")
         return " ".join(words)
 
     def __repr__(self) -> str:
@@ -74,20 +76,23 @@ class Plan:
         return f"<Plan {self.flags}: {step}, MFU {self.mfu:.0%}, {memory}>"
 
 
-def _as_typed(value: object) -> str:
+def _flag_value(value: object) -> str:
     if isinstance(value, Schedule):
-        return value.name  # a generator's, or a file's
+        return value.name  # the name of a generator or a file
     return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
-def _shortened(job: Job, layout: Layout) -> tuple[Schedule, list[int], int]:
-    """A schedule with the same warm-up and cool-down, the balance, and the real microbatches."""
-    config = job.config
+def _short_schedule(job: Job, layout: Layout) -> tuple[Schedule, list[int], int]:
+    """Return the schedule to simulate, the layers per stage, and the real number of microbatches.
+
+    A periodic schedule gets fewer microbatches, but keeps its warm-up and cool-down.
+    """
+    config = job.model
     if config.kv_heads % layout.tp:
         choices = ", ".join(map(str, divisors(config.kv_heads)))
         raise InputError(f"--tp must divide the {config.kv_heads} KV heads: use one of {choices}")
     m, enough = layout.microbatches, 2 * layout.pp
-    if m and layout.schedule in STEADY and enough < m <= job.batch // layout.dp:
+    if m and layout.schedule in PERIODIC_SCHEDULES and enough < m <= job.batch // layout.dp:
         schedule, balance = replace(layout, microbatches=enough).fit(config, job.batch, job.seq)
         return schedule, balance, m
     schedule, balance = layout.fit(config, job.batch, job.seq)
@@ -95,35 +100,35 @@ def _shortened(job: Job, layout: Layout) -> tuple[Schedule, list[int], int]:
 
 
 def estimate(job: Job, layout: Layout) -> Plan:
-    """One layout's step time and peak memory, whether or not it fits."""
+    """Predict the step time and peak memory of one layout, even if it does not fit in memory."""
     if layout.ranks != job.cluster.gpus:
         raise InputError(
             f"pp × dp × cp × tp is {layout.ranks}: make it {job.cluster.gpus}, the GPUs"
         )
-    schedule, balance, m = _shortened(job, layout)
-    share, stages = Share(job, layout, m), stages_of(balance)
-    timed = {stage: timing.stage_time(share, stage) for stage in set(stages)}
+    schedule, balance, m = _short_schedule(job, layout)
+    work, stages = Workload(job, layout, m), stage_layers(balance)
+    timed = {stage: timing.stage_time(work, stage) for stage in set(stages)}
     f, i, w, parts = zip(*(timed[stage] for stage in stages))
-    hop = timing.boundary(share) if layout.pp > 1 else 0
-    run = simulate(schedule, Costs(F=f, I=i, W=w, p2p=hop))
+    p2p = communication.stage_to_stage(work) if layout.pp > 1 else 0
+    run = simulate(schedule, Costs(F=f, I=i, W=w, p2p=p2p))
 
     busiest = max(range(layout.pp), key=run.busy.__getitem__)
-    stretch = m / schedule.microbatches  # the real microbatches for each simulated one
+    scale = m / schedule.microbatches  # the real microbatches for each simulated one
     forwards = [action.stage for action in schedule.actions(busiest) if action.kind == "F"]
-    busy = Time(*(stretch * sum(column) for column in zip(*(parts[s] for s in forwards))))
-    # Beyond those simulated, a microbatch also waits for its own trip to a neighbour and back.
-    bubble = run.makespan - run.busy[busiest] + 2 * hop * (m - schedule.microbatches)
+    busy = Time(*(scale * sum(column) for column in zip(*(parts[s] for s in forwards))))
+    # Each microbatch that was not simulated also waits for one message in each direction.
+    bubble = run.makespan - run.busy[busiest] + 2 * p2p * (m - schedule.microbatches)
 
-    # Of the ranks that hold equal stages, the first has the most microbatches in flight.
-    first_with: dict[tuple[StageLayers, ...], int] = {}
-    for rank, held in enumerate(schedule.placement):
-        first_with.setdefault(tuple(stages[s] for s in held), rank)
+    # Among ranks with identical stages, the first has the most microbatches in flight.
+    first_rank_with: dict[tuple[StageLayers, ...], int] = {}
+    for rank, placed in enumerate(schedule.placement):
+        first_rank_with.setdefault(tuple(stages[s] for s in placed), rank)
     ends, peaks = [], []
-    for own, rank in first_with.items():
-        last_backward = sum(timed[stage].I + timed[stage].W for stage in own)
-        ends.append(timing.step_end(share, merged(own), last_backward))
-        numbered = dict(zip(schedule.placement[rank], own))
-        peaks.append(memory.peak(share, numbered, schedule.actions(rank)))
+    for layers, rank in first_rank_with.items():
+        last_backward = sum(timed[stage].I + timed[stage].W for stage in layers)
+        ends.append(timing.step_end(work, merge_stages(layers), last_backward))
+        numbered = dict(zip(schedule.placement[rank], layers))
+        peaks.append(memory.peak(work, numbered, schedule.actions(rank)))
     end = max(ends, key=sum)
     time = busy._replace(data=busy.data + end.data, bubble=max(0, bubble), optimizer=end.optimizer)
     return Plan(job, replace(layout, microbatches=m), time, max(peaks, key=sum))

@@ -1,19 +1,19 @@
-"""The published runs that the package carries: one table to fit on, and others to judge by."""
+"""The published step times that `shardlab plan --accuracy` compares with our predictions."""
 
 from dataclasses import replace
 from typing import NamedTuple
 
-from shardlab.hardware import Cluster
+from shardlab.hardware import Cluster, Constants
 from shardlab.model import Config
-from shardlab.planner.job import Constants, Job, Software
+from shardlab.planner.job import Job, Software
+from shardlab.planner.models import MODELS
 from shardlab.planner.prediction import estimate
-from shardlab.planner.sizes import MODELS, Sizes
 from shardlab.train.layout import Layout
 
 _SEQ, _VOCAB = 2048, 51200
 
 # Narayanan et al., arXiv:2104.04473, Table 1; the last two settings are from its scripts.
-# heads, width, layers, tp, pp, GPUs, batch, microbatch size, chunks; TFLOP/s a GPU
+# heads, width, layers, tp, pp, GPUs, batch, microbatch size, chunks; TFLOP/s per GPU
 _MEGATRON_2021 = {
     "1.7B": ((24, 2304, 24, 1, 1, 32, 512, 16, 1), 137),
     "3.6B": ((32, 3072, 30, 2, 1, 64, 512, 16, 1), 138),
@@ -34,11 +34,11 @@ _RECOMPUTATION_2022 = {
     "530B": ((128, 20480, 105, 8, 35, 280, 280, 1, 3), 49.05, 37.83),
     "1T": ((160, 25600, 128, 8, 64, 512, 512, 1, 1), 94.42, 71.49),
 }
-# Llama Team, arXiv:2407.21783, Table 4: cp, dp, sequence length; TFLOP/s a GPU. tp is 8 and pp 16.
+# Llama Team, arXiv:2407.21783, Table 4: cp, dp, sequence length; TFLOP/s per GPU. tp = 8, pp = 16.
 _LLAMA_3 = [(1, 64, 8192, 430), (1, 128, 8192, 400), (16, 8, 131072, 380)]
 _LLAMA_3_TOKENS = 2**24  # in the batch of every row
 
-# torchtitan, docs/performance.md, Tables 1 and 3: GPUs, how it ran; tokens a second on each GPU.
+# torchtitan, docs/performance.md, Tables 1 and 3: GPUs, how it ran; tokens per second per GPU.
 _TORCHTITAN = [
     (8, "eager", 5762),
     (128, "eager", 5605),
@@ -49,7 +49,7 @@ _TORCHTITAN = [
 ]
 
 
-class Published(NamedTuple):
+class PublishedRun(NamedTuple):
     name: str
     job: Job
     layout: Layout
@@ -62,7 +62,7 @@ class Published(NamedTuple):
 
 def _megatron(shape: tuple[int, ...], selective: bool = False) -> tuple[Job, Layout]:
     heads, width, layers, tp, pp, gpus, batch, size, chunks = shape
-    model, dp = Sizes.of(Config(_VOCAB, _SEQ, layers, width, heads)), gpus // (tp * pp)
+    model, dp = Config(_VOCAB, _SEQ, layers, width, heads), gpus // (tp * pp)
     software = Software(
         scores="recomputed" if selective else "stored",
         dropout=True,
@@ -78,31 +78,31 @@ def _megatron(shape: tuple[int, ...], selective: bool = False) -> tuple[Job, Lay
     return job, replace(layout, microbatches=batch // (dp * size))
 
 
-def megatron_2021() -> list[Published]:
+def megatron_2021() -> list[PublishedRun]:
     runs = []
     for name, (shape, tflops) in _MEGATRON_2021.items():
         job, layout = _megatron(shape)
-        h, layers = job.config.width, job.config.layers
-        # The paper's count of operations, which includes recomputation.
+        h, layers = job.model.width, job.model.layers
+        # The paper's count of FLOPs, which includes recomputation.
         token = 96 * layers * h * h + 16 * layers * h * _SEQ + 6 * h * _VOCAB
         seconds = token * job.batch * _SEQ / (1e12 * tflops * layout.ranks)
-        runs.append(Published(name, job, layout, seconds))
+        runs.append(PublishedRun(name, job, layout, seconds))
     return runs
 
 
-def recomputation_2022() -> list[Published]:
+def recomputation_2022() -> list[PublishedRun]:
     return [
-        Published(f"{name}, {kind}", *_megatron(shape, kind == "selective"), seconds)
+        PublishedRun(f"{name}, {kind}", *_megatron(shape, kind == "selective"), seconds)
         for name, (shape, *both) in _RECOMPUTATION_2022.items()
         for kind, seconds in zip(("full", "selective"), both)
     ]
 
 
-def llama_3() -> list[Published]:
-    """The table gives the mesh and the batch. The schedule, 8 chunks of one layer, is assumed.
+def llama_3() -> list[PublishedRun]:
+    """Llama 3 405B. The paper gives the mesh and the batch. We assume 8 chunks of one layer.
 
-    The real run also sharded its gradients, while we model it as ZeRO-1. The report takes its MFU
-    from PaLM, so we turn its TFLOP/s into seconds by PaLM's count.
+    The real run also sharded its gradients, but we model it as ZeRO-1. The paper computes MFU as
+    PaLM does, so we convert its TFLOP/s to seconds by PaLM's count.
     """
     runs, model = [], MODELS["llama3-405b"]
     for cp, dp, seq, tflops in _LLAMA_3:
@@ -112,15 +112,15 @@ def llama_3() -> list[Published]:
         flops = model.flops_per_token(seq, count_masked=True) * _LLAMA_3_TOKENS
         seconds = flops / (1e12 * tflops * layout.ranks)
         job = Job(model, Cluster.of("h100", layout.ranks), batch, seq)
-        runs.append(Published(f"{layout.ranks} GPUs, {seq} tokens", job, layout, seconds))
+        runs.append(PublishedRun(f"{layout.ranks} GPUs, {seq} tokens", job, layout, seconds))
     return runs
 
 
-def torchtitan() -> list[Published]:
-    """Llama 3.1 8B under FSDP, at 2 sequences of 8,192 tokens a GPU, selectively recomputed.
+def torchtitan() -> list[PublishedRun]:
+    """Llama 3.1 8B under FSDP and selective recomputation, with 2 × 8,192 tokens per GPU.
 
-    The H100s had 96 GB at 2.4 TB/s. They were also held to 500 W, for which no peak is published,
-    so the stock peak stands in.
+    The H100s had 96 GB at 2.4 TB/s. They were limited to 500 W, for which no peak FLOP/s is
+    published, so we use the standard peak.
     """
     runs = []
     for gpus, kind, speed in _TORCHTITAN:
@@ -129,25 +129,15 @@ def torchtitan() -> list[Published]:
         precision = "fp8" if "FP8" in kind else "bf16"
         job = Job(MODELS["llama3-8b"], cluster, 2 * gpus, 8192, precision, software)
         seconds = 2 * job.seq / speed
-        runs.append(Published(f"{gpus} GPUs, {kind}", job, Layout(dp=gpus, zero=3), seconds))
+        runs.append(PublishedRun(f"{gpus} GPUs, {kind}", job, Layout(dp=gpus, zero=3), seconds))
     return runs
 
 
-def accuracy_tables() -> dict[str, list[Published]]:
-    """The runs that the package carries, under titles that say whether they were fitted on."""
+def accuracy_tables() -> dict[str, list[PublishedRun]]:
+    """Return all the runs, under titles that say whether the cost model was fitted to them."""
     return {
         "Narayanan et al. 2021, on A100s (fitted)": megatron_2021(),
         "Korthikanti et al. 2022, on A100s (held out)": recomputation_2022(),
         "Llama 3 405B, on H100s (held out)": llama_3(),
-        "torchtitan's Llama 3.1 8B, on H100s held to 500 W (held out)": torchtitan(),
+        "torchtitan's Llama 3.1 8B, on H100s limited to 500 W (held out)": torchtitan(),
     }
-
-
-def fit() -> Constants:
-    """`products`, `passes` and `links` as the 2021 table alone would have them, given the rest.
-
-    The constants in use come from more runs than the package carries: see `fitting.py`.
-    """
-    from shardlab.planner.fitting import least_squares  # which imports this file
-
-    return least_squares(megatron_2021(), free=Constants._fields[:3], start=Constants())

@@ -1,14 +1,14 @@
-"""Ranking the layouts of a job, in a bounded amount of work.
+"""Ranking the layouts of a job, with a bounded amount of work.
 
-Simulating every layout would take hours. So the search narrows down in three rounds:
+Simulating every layout would take hours, so the search has three rounds:
 
-1. Closed formulas judge a few layouts of each mesh.
-2. They judge all the layouts of each mesh, the most promising mesh first, except of meshes that
-   cannot be among the best.
+1. Closed formulas evaluate a few layouts of each mesh.
+2. They evaluate all the layouts of each mesh, starting with the most promising mesh. Meshes that
+   cannot be among the best are skipped.
 3. The best layout of each of the best meshes is simulated.
 
-A round ends early when it has used its share of work. Work is counted and not timed, so the answer
-is the same on any machine.
+A round ends early when it reaches its limit. The limits count work instead of time, so the result
+is the same on every machine.
 """
 
 import math
@@ -19,11 +19,9 @@ from typing import Any, NamedTuple
 
 from shardlab.digits import two_digits
 from shardlab.errors import InputError
-from shardlab.planner.candidates import CHUNKS, Degrees, Fixed, check_fixed, plainest, probes
-from shardlab.planner.candidates import SCHEDULES as SCHEDULES
-from shardlab.planner.candidates import meshes as _meshes
-from shardlab.planner.candidates import settings as _settings
-from shardlab.planner.formula import at_least, by_formula
+from shardlab.planner import candidates
+from shardlab.planner.candidates import CHUNKS, Degrees, Fixed
+from shardlab.planner.formula import quick_estimate, time_lower_bound
 from shardlab.planner.framework import Framework
 from shardlab.planner.job import Job
 from shardlab.planner.megatron import MEGATRON
@@ -33,74 +31,75 @@ from shardlab.train.layout import Layout
 
 FRAMEWORKS = {"torchtitan": TORCHTITAN, "megatron": MEGATRON}
 
-# The work that each round may do: layouts in the first two, and simulated actions in the third.
+# The limit of each round: layouts in the first two, and simulated actions in the third.
 SCREENED_LAYOUTS = 10_000
-JUDGED_LAYOUTS = 22_000
+EVALUATED_LAYOUTS = 22_000
 SIMULATED_ACTIONS = 100_000
-_ACTIONS_TO_SET_UP = 100  # a simulation costs about this many more than it has
+_ACTIONS_TO_SET_UP = 100  # the fixed cost of a simulation, in actions
 
 
 class Ranking(NamedTuple):
     plans: list[Plan]
-    cut: str | None  # what the search left out to stay quick, as a sentence
+    cut: str | None  # a sentence that says what the search skipped to stay fast
 
 
 class _Best(NamedTuple):
-    """Of a mesh's layouts, by formula."""
+    """The best layout of one mesh, according to the formulas."""
 
     seconds: float  # infinite if none fits
     layout: Layout | None
     least_bytes: float
 
 
-class _Judge:
-    """Finds a mesh's best layout, and keeps what is needed to say why there was none."""
+class _Evaluator:
+    """Finds the best layout of a mesh, and records enough to explain why none was found."""
 
     def __init__(self, job: Job, fixed: Fixed, framework: Framework | None) -> None:
         self.job, self.fixed, self.framework = job, fixed, framework
-        self.layouts = 0  # looked at so far
+        self.layouts = 0  # the number evaluated so far
         self.least_bytes = math.inf
-        self.objections: list[str] = []  # the framework's, to the layout that had the fewest
+        self.limitations: list[str] = []  # the shortest list of reasons for rejecting a layout
 
     def best(self, layouts: Iterable[Layout]) -> _Best:
-        best, to_beat, least = None, math.inf, math.inf
+        best, best_seconds, least = None, math.inf, math.inf
         for candidate in layouts:
             if candidate.recompute and best and not best.recompute and best.zero < 2:
-                break  # a layout fits without it or ZeRO-2's messages, so it would only add work
+                break  # a layout already fits without recomputation or ZeRO-2, so it cannot help
             self.layouts += 1
             if (layout := self._as_run(candidate)) is None:
                 continue
-            seconds, most = by_formula(self.job, layout, to_beat, least)
-            least = min(least, most)
-            if seconds < to_beat:
-                best, to_beat = layout, 0.999 * seconds  # of near equals, keep the plainer
+            seconds, peak = quick_estimate(self.job, layout, best_seconds, least)
+            least = min(least, peak)
+            if seconds < best_seconds:
+                best, best_seconds = layout, 0.999 * seconds  # in a near tie, keep the simpler
         self.least_bytes = min(self.least_bytes, least)
-        return _Best(to_beat, best, least)
+        return _Best(best_seconds, best, least)
 
-    def floor(self, mesh: Degrees) -> float:
-        """Seconds that none of the mesh's layouts gets under."""
-        layouts = list(plainest(self.job, mesh, self.fixed))
+    def lower_bound(self, mesh: Degrees) -> float:
+        """Return a lower bound on the step time of every layout of the mesh."""
+        layouts = list(candidates.cheapest_layouts(self.job, mesh, self.fixed))
         chunks = max(self.fixed.get("chunks") or 1, *CHUNKS)
         self.layouts += len(layouts)
-        return min(at_least(self.job, layout, chunks) for layout in layouts)
+        return min(time_lower_bound(self.job, layout, chunks) for layout in layouts)
 
     def _as_run(self, layout: Layout) -> Layout | None:
-        """The layout as the framework would run it, or None if it cannot."""
+        """Return the layout as the framework would run it, or None if the framework cannot."""
         if self.framework is None:
             return layout
         is_sharded_pipeline = layout.pp > 1 and layout.zero == 3
         if self.framework.pipelines_keep_gathered and is_sharded_pipeline:
             layout = replace(layout, keep_gathered=self.fixed.get("keep_gathered", True))
-        if objections := list(self.framework.objections(self.job, layout)):
-            self.objections = min(self.objections or objections, objections, key=len)
+        if limitations := list(self.framework.limitations(self.job, layout)):
+            self.limitations = min(self.limitations or limitations, limitations, key=len)
             return None
         return layout
 
 
 def plan(job: Job, top: int = 5, **fixed: Any) -> list[Plan]:
-    """The fastest layouts that fit, one for each mesh, best first. It warns if it was cut short.
+    """Return the `top` fastest layouts that fit in memory, one per mesh, best first.
 
-    Keywords fix fields of `Layout`, as in `plan(job, tp=8, recompute=False)`.
+    Keyword arguments fix fields of `Layout`, as in `plan(job, tp=8, recompute=False)`. A warning is
+    issued if the search reached its limits.
     """
     plans, cut = rank_layouts(job, top, **fixed)
     if cut:
@@ -109,62 +108,67 @@ def plan(job: Job, top: int = 5, **fixed: Any) -> list[Plan]:
 
 
 def rank_layouts(job: Job, top: int = 5, framework: str | None = None, **fixed: Any) -> Ranking:
-    """As `plan`, among the layouts that one of `FRAMEWORKS` can run, if one is named."""
+    """Like `plan`, but return the warning (or None) together with the plans.
+
+    If `framework` names one of `FRAMEWORKS`, only the layouts that it can run are considered.
+    """
     if top < 1:
         raise InputError(f"--top must be 1 or more, not {top}")
     if framework is not None and framework not in FRAMEWORKS:
         raise InputError(f"--for takes {' or '.join(FRAMEWORKS)}, not {framework!r}")
-    check_fixed(job, fixed)
-    judge = _Judge(job, fixed, FRAMEWORKS[framework] if framework else None)
-    meshes = sorted(_meshes(job, fixed), key=lambda mesh: _pipeline_waste(job, mesh))
+    candidates.check_fixed(job, fixed)
+    evaluator = _Evaluator(job, fixed, FRAMEWORKS[framework] if framework else None)
+    meshes = sorted(candidates.meshes(job, fixed), key=lambda mesh: _pipeline_overhead(job, mesh))
     wanted = top + 3  # a few more than were asked for, since the simulation may change the order
-    found, unfinished = _best_by_formula(judge, meshes, wanted)
-    cuts = []
+    found, unfinished = _best_by_formula(evaluator, meshes, wanted)
+    omissions = []
     if unfinished:
         of_all = f"{unfinished:,} of {len(meshes):,} meshes"
-        cuts.append(f"{of_all}, the least promising, were not tried in full")
+        omissions.append(f"{of_all}, the least promising, were not tried in full")
     if not found:
-        raise InputError(_why_none(judge) + "".join(f" ({cut})" for cut in cuts))
+        raise InputError(_explain_no_layout(evaluator) + "".join(f" ({cut})" for cut in omissions))
 
-    plans = _simulated(job, found)
+    plans = _simulate_best(job, found)
     if len(plans) < min(top, len(found)):
-        cuts.append(f"only the best {len(plans):,} were simulated")
+        omissions.append(f"only the best {len(plans):,} were simulated")
     plans.sort(key=lambda plan: (not plan.fits, plan.seconds))
-    cut = f"The search was cut: {', and '.join(cuts)}. Fix --tp, --pp or --cp to look closer."
-    return Ranking(plans[:top], cut if cuts else None)
+    cut = f"The search was cut: {', and '.join(omissions)}. Fix --tp, --pp or --cp to search more."
+    return Ranking(plans[:top], cut if omissions else None)
 
 
-def _pipeline_waste(job: Job, mesh: Degrees) -> float:
-    """A step's time over the ideal, from the bubble and from stages that cannot be equal."""
-    pp, layers, most_microbatches = mesh["pp"], job.config.layers, job.batch // mesh["dp"]
+def _pipeline_overhead(job: Job, mesh: Degrees) -> float:
+    """Return the factor by which the bubble and unequal stages slow down a step."""
+    pp, layers, most_microbatches = mesh["pp"], job.model.layers, job.batch // mesh["dp"]
     return (1 + (pp - 1) / most_microbatches) * math.ceil(layers / pp) * pp / layers
 
 
-def _best_by_formula(judge: _Judge, meshes: list[Degrees], wanted: int) -> tuple[list[Layout], int]:
-    """Rounds 1 and 2: the best meshes' layouts, in order, and how many meshes were not finished."""
-    job, fixed, bests = judge.job, judge.fixed, {}
+def _best_by_formula(
+    evaluator: _Evaluator, meshes: list[Degrees], wanted: int
+) -> tuple[list[Layout], int]:
+    """Run rounds 1 and 2. Return the best layouts, and the number of unfinished meshes."""
+    job, fixed, bests = evaluator.job, evaluator.fixed, {}
     for number, mesh in enumerate(meshes):
-        if judge.layouts >= SCREENED_LAYOUTS:
+        if evaluator.layouts >= SCREENED_LAYOUTS:
             break
-        bests[number] = judge.best(probes(job, mesh, fixed))
+        bests[number] = evaluator.best(candidates.sample_layouts(job, mesh, fixed))
     unfinished = len(meshes) - len(bests)
 
-    judge.layouts = 0
+    evaluator.layouts = 0
     leaders: list[float] = []  # the seconds of the best meshes that were tried in full
     for number in sorted(bests, key=lambda n: (bests[n].seconds, bests[n].least_bytes)):
         if 2 * job.cluster.usable_bytes < bests[number].least_bytes < math.inf:
-            continue  # even its leanest layouts are far too large
-        if judge.layouts >= JUDGED_LAYOUTS:
+            continue  # even its smallest layouts need far too much memory
+        if evaluator.layouts >= EVALUATED_LAYOUTS:
             unfinished += 1
-        elif len(leaders) < wanted or judge.floor(meshes[number]) < leaders[-1]:
-            bests[number] = judge.best(_settings(job, meshes[number], fixed))
+        elif len(leaders) < wanted or evaluator.lower_bound(meshes[number]) < leaders[-1]:
+            bests[number] = evaluator.best(candidates.all_layouts(job, meshes[number], fixed))
             leaders = sorted([*leaders, bests[number].seconds])[:wanted]
     ranked = sorted(bests.values(), key=lambda best: best.seconds)[:wanted]
     return [best.layout for best in ranked if best.layout], unfinished
 
 
-def _simulated(job: Job, layouts: list[Layout]) -> list[Plan]:
-    """Round 3: as many of the first as the work allows, and at least one."""
+def _simulate_best(job: Job, layouts: list[Layout]) -> list[Plan]:
+    """Run round 3: simulate layouts in order until the limit is reached, but at least one."""
     plans: list[Plan] = []
     actions = 0
     for layout in layouts:
@@ -177,18 +181,19 @@ def _simulated(job: Job, layouts: list[Layout]) -> list[Plan]:
     return plans
 
 
-def _why_none(judge: _Judge) -> str:
-    job, framework = judge.job, judge.framework
+def _explain_no_layout(evaluator: _Evaluator) -> str:
+    job, framework = evaluator.job, evaluator.framework
     gpus, usable = job.cluster.gpus, job.cluster.usable_bytes
-    loosen = ", or fix fewer of the layout's flags" if judge.fixed else ""
-    if judge.least_bytes < math.inf:
+    loosen = ", or fix fewer of the layout's flags" if evaluator.fixed else ""
+    if evaluator.least_bytes < math.inf:
+        needed = two_digits(evaluator.least_bytes / 1e9)
         which = f" that {framework.label} can run" if framework else ""
         return (
-            f"no layout{which} fits: the smallest needs {two_digits(judge.least_bytes / 1e9)} GB a "
-            f"GPU, and {two_digits(usable / 1e9)} are usable; add GPUs or shorten --seq{loosen}"
+            f"no layout{which} fits: the smallest needs {needed} GB per GPU, and "
+            f"{two_digits(usable / 1e9)} are usable; add GPUs or shorten --seq{loosen}"
         )
-    if framework and judge.objections:
-        return f"{framework.label} cannot run this: {'; '.join(judge.objections)}"
+    if framework and evaluator.limitations:
+        return f"{framework.label} cannot run this: {'; '.join(evaluator.limitations)}"
     next_multiple = math.ceil(job.batch / gpus) * gpus
     advice = f"try --batch {next_multiple}, or" if next_multiple != job.batch else "try"
     return (

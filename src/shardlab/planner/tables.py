@@ -3,29 +3,31 @@
 import csv
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from shardlab.errors import InputError
 from shardlab.hardware import Cluster
 from shardlab.model import Config
+from shardlab.model.hf_config import LLAMA_STYLE
 from shardlab.planner.job import Job
-from shardlab.planner.published import Published
-from shardlab.planner.sizes import Sizes
+from shardlab.planner.published import PublishedRun
 from shardlab.train.layout import Layout
 
 MOSAICML_FILE, NANOTRON_FILE = "mpt_runs.csv", "nanotron_runs.csv"
 
 # The Ultra-Scale Playbook's models, from nanotron's scripts/scaling_benchmarks.py.
+_llama = partial(Config, vocab=131072, **LLAMA_STYLE)
 _NANOTRON_MODELS = {
-    "1.3b": Sizes(16, 2048, 32, 32, 64, 8192, 131072, llama=True, tied=True),
-    "8.9b": Sizes(32, 4096, 32, 32, 128, 14336, 131072, llama=True),
-    "80b": Sizes(80, 8192, 64, 64, 128, 28672, 131072, llama=True),
+    "1.3b": _llama(layers=16, width=2048, heads=32, inner=8192, tied=True),
+    "8.9b": _llama(layers=32, width=4096, heads=32, inner=14336, tied=False),
+    "80b": _llama(layers=80, width=8192, heads=64, inner=28672, tied=False),
 }
 _NANOTRON_BATCH, _NANOTRON_SEQ = 256, 4096
 _MPT_VOCAB = 50368
 
 
-def _mosaicml_run(row: dict[str, str]) -> Published:
+def _mosaicml_run(row: dict[str, str]) -> PublishedRun:
     seq, layers, width, heads = (int(row[name]) for name in ("seq", "layers", "width", "heads"))
     gpus, batch, zero = (int(row[name]) for name in ("gpus", "batch", "zero"))
     microbatches = int(row["microbatches"])
@@ -34,10 +36,10 @@ def _mosaicml_run(row: dict[str, str]) -> Published:
     layout = Layout(
         dp=gpus, zero=zero, microbatches=microbatches, recompute=row["recompute"] == "1"
     )
-    return Published(row["model"], job, layout, batch * seq / float(row["tokens_per_second"]))
+    return PublishedRun(row["model"], job, layout, batch * seq / float(row["tokens_per_second"]))
 
 
-def _nanotron_run(row: dict[str, str]) -> Published:
+def _nanotron_run(row: dict[str, str]) -> PublishedRun:
     pp, dp, tp, zero, microbatches = (
         int(row[name]) for name in ("pp", "dp", "tp", "zero", "microbatches")
     )
@@ -45,10 +47,10 @@ def _nanotron_run(row: dict[str, str]) -> Published:
     cluster = Cluster.of("h100", layout.ranks)
     job = Job(_NANOTRON_MODELS[row["model"]], cluster, _NANOTRON_BATCH, _NANOTRON_SEQ)
     seconds = job.batch * job.seq / (layout.ranks * float(row["tokens_per_gpu_second"]))
-    return Published(row["model"], job, layout, seconds)
+    return PublishedRun(row["model"], job, layout, seconds)
 
 
-def _read(path: Path, run_of: Callable[[dict[str, str]], Published]) -> list[Published]:
+def _read(path: Path, run_of: Callable[[dict[str, str]], PublishedRun]) -> list[PublishedRun]:
     try:
         with path.open(newline="") as file:
             runs = [run_of(row) for row in csv.DictReader(file)]
@@ -61,18 +63,18 @@ def _read(path: Path, run_of: Callable[[dict[str, str]], Published]) -> list[Pub
     return runs
 
 
-def mosaicml(folder: Path) -> list[Published]:
+def mosaicml(folder: Path) -> list[PublishedRun]:
     """llm-foundry's benchmarks of MPT under FSDP. Each is named by its model's size."""
     return _read(folder / MOSAICML_FILE, _mosaicml_run)
 
 
-def nanotron(folder: Path) -> list[Published]:
+def nanotron(folder: Path) -> list[PublishedRun]:
     """The Ultra-Scale Playbook's runs, with 1F1B assumed. Each is named by its model's size."""
     return _read(folder / NANOTRON_FILE, _nanotron_run)
 
 
-def contests(runs: list[Published]) -> list[list[Published]]:
-    """Those that differ only in their layouts, together."""
+def group_by_job(runs: list[PublishedRun]) -> list[list[PublishedRun]]:
+    """Group the runs that differ only in their layouts."""
     by_job = defaultdict(list)
     for run in runs:
         by_job[run.job].append(run)

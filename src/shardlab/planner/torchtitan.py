@@ -1,6 +1,6 @@
-"""A layout in the flags of torchtitan 0.3.0, the last release that takes it as flags.
+"""A layout as the flags of torchtitan 0.3.0, the last release that accepts a layout as flags.
 
-They are the fields of `config/configs.py`, as `trainer.py` and `distributed/` use them.
+The flags are the fields of its `config/configs.py`, as `trainer.py` and `distributed/` use them.
 """
 
 import math
@@ -8,7 +8,13 @@ from collections.abc import Iterator
 from itertools import accumulate, pairwise
 
 from shardlab.parallel.partition import even_balance
-from shardlab.planner.framework import Framework, Launch, microbatch_size, option, shared_objections
+from shardlab.planner.framework import (
+    Framework,
+    Launch,
+    common_limitations,
+    microbatch_size,
+    option,
+)
 from shardlab.planner.job import Job
 from shardlab.planner.prediction import Plan
 from shardlab.train.layout import Layout
@@ -16,8 +22,8 @@ from shardlab.train.layout import Layout
 _SCHEDULES = {"1f1b": "1F1B", "interleaved": "Interleaved1F1B"}
 
 
-def objections(job: Job, layout: Layout) -> Iterator[str]:
-    yield from shared_objections(job, layout)
+def limitations(job: Job, layout: Layout) -> Iterator[str]:
+    yield from common_limitations(job, layout)
     microbatches = layout.microbatches or 1
     if job.precision == "fp16":
         yield "it has no fp16: use --precision bf16 or fp32"
@@ -30,10 +36,10 @@ def objections(job: Job, layout: Layout) -> Iterator[str]:
     if _shards(layout) % layout.cp:
         yield "it shards over all the cp ranks: use --zero 3, and a --shard-size that --cp divides"
     if layout.ep > 1 and not layout.zero:
-        yield "it takes ep out of the ranks that shard: use --zero 3 with --ep"
+        yield "its ep groups are part of its FSDP groups: use --zero 3 with --ep"
     if layout.ep > 1 and layout.tp > 1:
-        yield "under expert parallelism it does not cut an expert by tp: use --tp 1 or --ep 1"
-    if layout.pp > 1 and job.config.tied:
+        yield "under expert parallelism it does not shard an expert by tp: use --tp 1 or --ep 1"
+    if layout.pp > 1 and job.model.tied:
         yield "it has no pipeline for a model whose head is tied to its embedding: use --pp 1"
     if microbatches < layout.pp:
         yield "its pipeline needs --microbatches of --pp or more"
@@ -42,7 +48,7 @@ def objections(job: Job, layout: Layout) -> Iterator[str]:
 
 
 def _shards(layout: Layout) -> int:
-    """The ranks that share out one copy of the model. Its own shard degree leaves cp out."""
+    """Count the ranks that shard one copy of the model. torchtitan's shard degree excludes cp."""
     return (layout.shard_size or layout.dp * layout.cp) if layout.zero else 1
 
 
@@ -69,14 +75,14 @@ def launch(plan: Plan) -> Launch:
         policy = "never" if keeps_weights else "always"
         options.append(_parallelism("fsdp_reshard_after_forward", policy))
 
-    # A pipeline cuts the local batch into microbatches. Without one, the local batch is a
-    # microbatch, and gradients accumulate until they make up the global batch.
+    # A pipeline splits the local batch into microbatches. Without a pipeline, the local batch is
+    # one microbatch, and gradients accumulate until the global batch is reached.
     local_batch = microbatch_size(job, layout)
     if layout.pp > 1:
         options += [
             _parallelism("pipeline_parallel_schedule", _SCHEDULES[str(layout.schedule)]),
             _parallelism("pipeline_parallel_microbatch_size", local_batch),
-            *_stages(job.config.layers, layout),
+            *_stages(job.model.layers, layout),
         ]
         local_batch = job.batch // layout.dp
     dtype = "float32" if job.precision == "fp32" else "bfloat16"
@@ -86,7 +92,7 @@ def launch(plan: Plan) -> Launch:
         option("--training.seq_len", job.seq),
         option("--training.mixed_precision_param", dtype),
     ]
-    if layout.pp > 1 or job.config.experts:  # its CUDA graphs take neither
+    if layout.pp > 1 or job.model.experts:  # its CUDA graphs support neither
         options.append(option("--training.disable_cuda_graphs"))
     recomputed = "full" if layout.recompute else "selective" if job.software.selective else "none"
     options.append(option(f"activation-checkpoint:{recomputed}"))  # a subcommand, so it comes last
@@ -94,24 +100,24 @@ def launch(plan: Plan) -> Launch:
 
 
 def _stages(blocks: int, layout: Layout) -> list[list[str]]:
-    """The flags that make its stages those of `even_balance`.
+    """Return the flags that give torchtitan the same stages as `even_balance`.
 
-    It gives leftover blocks to the first stages, and we to those after the first. Counting the
-    embedding as a block makes its first stage pass its turn.
+    torchtitan gives leftover blocks to the first stages, while we start with the second stage.
+    Counting the embedding as a block makes it skip the first stage too.
     """
     stages = layout.pp * (layout.chunks or 1)
-    passes = int(0 < blocks % stages < stages - 1)
+    first_stage_less = int(0 < blocks % stages < stages - 1)
     options = [
-        _parallelism("pipeline_parallel_first_stage_less_layers", passes),
+        _parallelism("pipeline_parallel_first_stage_less_layers", first_stage_less),
         _parallelism("pipeline_parallel_last_stage_less_layers", 0),
     ]
     if stages <= blocks:
-        if (layout.chunks or 1) <= 2:  # what it assumes of each schedule
+        if (layout.chunks or 1) <= 2:  # its default numbers of chunks
             return options
-        per_stage = math.ceil((blocks + passes) / stages)
-        if math.ceil((blocks + passes) / per_stage) == stages:
+        per_stage = math.ceil((blocks + first_stage_less) / stages)
+        if math.ceil((blocks + first_stage_less) / per_stage) == stages:
             return [*options, _parallelism("pipeline_parallel_layers_per_stage", per_stage)]
-    # No number of layers a stage gives this many stages, so each stage's modules are listed.
+    # No value of layers per stage gives this many stages, so we list each stage's modules.
     layers = ["tok_embeddings", *(f"layers.{i}" for i in range(blocks)), "norm,lm_head"]
     bounds = pairwise([0, *accumulate(even_balance(blocks, stages))])
     listed = (",".join(layers[start:stop]) for start, stop in bounds)
@@ -121,17 +127,17 @@ def _stages(blocks: int, layout: Layout) -> list[list[str]]:
 def _notes(job: Job) -> Iterator[str]:
     yield "Put them after the --module and --config that name the model."
     if job.precision == "fp8":
-        experts = " and Float8GroupedExpertsConverter.Config()" if job.config.experts else ""
+        experts = " and Float8GroupedExpertsConverter.Config()" if job.model.experts else ""
         yield (
             "FP8 has no flag, and the prediction counts on it: in the config function, add "
             f"Float8LinearConverter.Config(){experts} to model_registry's converters."
         )
     if job.software.selective:
         yield (
-            "Its selective checkpointing also repeats every second matrix product, so expect less "
+            "Its selective checkpointing also repeats every second matmul, so expect less "
             "memory and more time than predicted."
         )
     yield "torchtitan 0.4 has no such flags: a recipe in Python sets the same degrees."
 
 
-TORCHTITAN = Framework("torchtitan 0.3.0", objections, launch, pipelines_keep_gathered=True)
+TORCHTITAN = Framework("torchtitan 0.3.0", limitations, launch, pipelines_keep_gathered=True)

@@ -106,7 +106,7 @@ def plan_explorer() -> ipywidgets.VBox:
 
     def shorten(_change: object) -> None:
         """To what a model with learned positions can take."""
-        seq.value = min(seq.value, MODELS[model.value].positions or seq.value)
+        seq.value = min(seq.value, MODELS[model.value].positions)
 
     model.observe(shorten, names="value")
     return box

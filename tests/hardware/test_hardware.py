@@ -32,7 +32,7 @@ def test_a_gpus_peak_is_found_by_the_name_that_cuda_reports(name, half, single):
     assert (peak_flops(name, torch.bfloat16), peak_flops(name, torch.float32)) == (half, single)
 
 
-def test_a_cluster_has_its_gpus_figures_but_for_those_that_are_changed():
+def test_a_cluster_has_its_gpus_specifications_unless_they_are_overridden():
     cluster = Cluster.of("A100", 32, memory=40)
     assert (cluster.gpus, cluster.memory, cluster.nvlink) == (32, 40, GPUS["a100"].nvlink)
 
@@ -51,17 +51,17 @@ def test_a_cluster_knows_its_formats_and_its_node():
 A100, H100 = (Account(Cluster.of(name, 1024)) for name in ("a100", "h100"))
 
 
-def share_of_peak(account, side):
+def efficiency(account, side):
     return 2 * side**3 / account.product(side, side, side, 2) / (1e12 * account.cluster.tflops)
 
 
-def test_a_product_nears_its_generations_share_of_the_peak_as_it_grows():
-    assert share_of_peak(A100, 128) < 0.1 < share_of_peak(A100, 1024) < share_of_peak(A100, 4096)
-    assert share_of_peak(A100, 2**16) == pytest.approx(A100.constants.products, rel=0.01)
-    assert share_of_peak(H100, 2**16) == pytest.approx(H100.constants.hopper_products, rel=0.01)
+def test_a_matmul_nears_its_gpus_efficiency_as_it_grows():
+    assert efficiency(A100, 128) < 0.1 < efficiency(A100, 1024) < efficiency(A100, 4096)
+    assert efficiency(A100, 2**16) == pytest.approx(A100.constants.products, rel=0.01)
+    assert efficiency(H100, 2**16) == pytest.approx(H100.constants.hopper_products, rel=0.01)
 
 
-def test_a_product_is_no_faster_than_reading_its_inputs():
+def test_a_matmul_is_no_faster_than_reading_its_inputs():
     assert A100.product(1, 8192, 8192, 2) >= A100.traffic(2 * 8192**2)
     assert A100.product(0, 8192, 8192, 2) == A100.traffic(0)  # an expert that got no token
 

@@ -1,0 +1,1 @@
+"""Fitting the cost model to published runs: `python -m benchmarks.fitting.fit FOLDER`."""
