@@ -33,7 +33,6 @@ class Check:
     allow: Sequence[str] = ()  # exceptions to `forbid` and to `ALWAYS_FORBIDDEN`
     calls: Sequence[str] | None = None  # the only kinds of communication permitted
     seconds: float = 20  # of processor time in one launch, all ranks together
-    tells_of_copies: bool = True  # a failed report says that data which left torch counts as memory
     criteria: list[Criterion] = field(default_factory=list, init=False, repr=False)
 
     def __post_init__(self) -> None:

@@ -17,6 +17,16 @@ def expect(condition: object, message: str) -> None:
         raise Failure(message)
 
 
+class MemoryFailure(Failure):
+    """An answer holds more memory than a criterion allows."""
+
+
+def expect_memory(condition: object, message: str) -> None:
+    """Like `expect`, for a limit on memory. The report then also points out copies outside torch."""
+    if not condition:
+        raise MemoryFailure(message)
+
+
 def expect_close(
     got: Any, expected: Any, what: str, hint: Hint = None, rtol: float = 1e-4, atol: float = 1e-5
 ) -> None:

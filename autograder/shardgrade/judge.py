@@ -9,7 +9,7 @@ from typing import Any
 from shardgrade import demonstrations, exits, shortcuts, tripwires
 from shardgrade.catalogue import find, is_exercise
 from shardgrade.criteria import Check, Criterion
-from shardgrade.expect import Failure
+from shardgrade.expect import Failure, MemoryFailure
 from shardgrade.learner import points
 from shardgrade.report import NOT_ATTEMPTED, Report, Verdict
 from shardgrade.trial import Killed, Overrun, Trial
@@ -96,7 +96,7 @@ def judge(
 
 def _rule(exercise: Check, trial: Trial) -> Report:
     verdicts: dict[Criterion, Verdict] = {}
-    overrun, doubt = False, ""
+    overrun, is_over_memory, doubt = False, False, ""
     for criterion in exercise.criteria:
         verdict = Verdict(criterion.title, criterion.points, "ok")
         unmet = next((c for c in criterion.after if verdicts[c].mark != "ok"), None)
@@ -105,6 +105,7 @@ def _rule(exercise: Check, trial: Trial) -> Report:
             verdict = replace(verdict, mark="-", detail=f"judged once {when}")
         elif failure := first_failure(criterion, trial):
             overrun = isinstance(failure, Overrun)
+            is_over_memory |= isinstance(failure, MemoryFailure)
             if isinstance(failure, Unreadable):
                 doubt = str(failure).splitlines()[0]
             again = any(str(failure) == earlier.detail for earlier in verdicts.values())
@@ -112,8 +113,7 @@ def _rule(exercise: Check, trial: Trial) -> Report:
         verdicts[criterion] = verdict
     notes = ["\n  ".join(["It printed:", *trial.printed])] if trial.printed else []
     spans = (span for _, run in trial.runs for spans in run.trace.spans for span in spans)
-    failures = (verdict.detail for verdict in verdicts.values() if verdict.mark == "FAIL")
-    if exercise.tells_of_copies and any(failures) and any(s.name == exits.MARK for s in spans):
+    if is_over_memory and any(s.name == exits.MARK for s in spans):
         notes.insert(0, LEFT_TORCH)
     report = Report(exercise.name, exercise.points, tuple(verdicts.values()), tuple(notes), doubt)
     return replace(report, step_seconds=trial.step_seconds)

@@ -11,8 +11,8 @@ from shardgrade.classroom import export, results
 from shardgrade.classroom.course import Course
 from shardgrade.classroom.marks import Standing
 from shardgrade.classroom.roster import Student
-from shardgrade.exercises import race
-from shardgrade.exercises.lesson_21 import GOALS
+from shardgrade.exercises.capstone import race
+from shardgrade.exercises.capstone.race import GOALS
 from shardgrade.grading import released_lessons
 from shardgrade.report import Report
 from shardlab.errors import InputError

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import shardlab
-from shardgrade.exercises import forged
+from shardgrade.exercises import synthetic_traces
 from shardlab.errors import InputError
 from shardlab.trace import span
 from shardlab.trace.evidence import as_profile, flight_recorder
@@ -29,9 +29,9 @@ def leave_evidence(folder):
 def test_they_have_torchs_fields_and_names(tmp_path):
     run = shardlab.launch(leave_evidence, tmp_path, ranks=2, backend="gloo", referee=False)
     (dump, profile), rng = run.results[0], random.Random(0)
-    programs = dict.fromkeys([0, 1], [forged.Collective("1", 1, "all_reduce", 64)])
+    programs = dict.fromkeys([0, 1], [synthetic_traces.Collective("1", 1, "all_reduce", 64)])
     (ours,), real = (
-        forged.dumps_of(programs, {"1": [0, 1]}, "gloo", rng)[0]["entries"],
+        synthetic_traces.dumps_of(programs, {"1": [0, 1]}, "gloo", rng)[0]["entries"],
         dump["entries"][-2],
     )
     assert set(ours) == set(real)
@@ -50,7 +50,9 @@ def test_they_have_torchs_fields_and_names(tmp_path):
             (e["ph"], e.get("cat"), e["name"].partition("#")[0]) for e in profile["traceEvents"]
         }
 
-    assert kinds(forged.ProfiledJob(2, 2, False, 1000, 0.1).profiles(2, rng)[0]) <= kinds(profile)
+    assert kinds(synthetic_traces.ProfiledJob(2, 2, False, 1000, 0.1).profiles(2, rng)[0]) <= kinds(
+        profile
+    )
 
 
 def half_hidden():

@@ -169,7 +169,7 @@ def test_owners_divide_muons_products_and_not_its_bytes():
 
 
 def test_the_capstones_slow_entry_waits_and_its_best_plain_layout_reaches_two_goals():
-    from shardgrade.exercises.lesson_21 import GOALS
+    from shardgrade.exercises.capstone.race import GOALS
 
     names = after_the_cell("21_capstone")
     assert waiting(names["run"]) > 0.8
@@ -178,7 +178,7 @@ def test_the_capstones_slow_entry_waits_and_its_best_plain_layout_reaches_two_go
 
 
 def test_the_emulated_times_that_the_capstone_quotes_still_hold():
-    from shardgrade.exercises.lesson_21 import GOALS
+    from shardgrade.exercises.capstone.race import GOALS
 
     names, _ = before_the_cell("21_capstone", which="race_entry_check")
     try_out, (overlapping, shape, microbatches) = names["try_out"], names["race_entry"]()

@@ -7,23 +7,24 @@ import torch
 from torch import Tensor
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.common import MESSAGES
+from shardgrade.exercises.common import (
+    MESSAGES,
+    Answer,
+    diagnose,
+    is_sequence,
+)
 from shardgrade.expect import expect, expect_close
 from shardgrade.trial import Own, Trial
 
 LESSON = "00_ranks"
 
 
-def _apply(answer: Callable[..., Any], mine: Tensor) -> tuple[Any, Tensor]:
+def _apply(answer: Answer, mine: Tensor) -> tuple[Any, Tensor]:
     return answer(mine), mine
 
 
-def _apply_and_clear(answer: Callable[..., Any], mine: Tensor) -> tuple[Any, Tensor]:
+def _apply_and_clear(answer: Answer, mine: Tensor) -> tuple[Any, Tensor]:
     return answer(mine), mine.zero_()
-
-
-def _whose(rows: Tensor, got: Tensor) -> int | None:
-    return next((rank for rank, row in enumerate(rows) if torch.equal(row, got.to(row))), None)
 
 
 def _expect_bytes(trial: Trial, enough: Callable[[Tensor, int, int], int], advice: str) -> None:
@@ -42,14 +43,11 @@ shift = Check(name="ring_shift", lesson=LESSON, calls=MESSAGES)
 def _expect_shifted(trial: Trial, rows: Tensor, case: str) -> None:
     run = trial.launch(_apply, Own(rows), ranks=len(rows), case=case, travels=rows.nbytes)
 
-    def hint(got: Tensor) -> str:
-        owner = _whose(rows, got)
-        if owner is None:
-            return "That is no rank's tensor. Do you return the buffer that you received into?"
-        return (
-            f"That is rank {owner}'s tensor. A rank sends to rank + 1 and receives from rank - 1."
-        )
-
+    direction = "A rank sends to rank + 1 and receives from rank - 1."
+    hint = diagnose(
+        {f"That is rank {rank}'s tensor. {direction}": row for rank, row in enumerate(rows)},
+        "That is no rank's tensor. Do you return the buffer that you received into?",
+    )
     for rank, (result, mine) in enumerate(run.results):
         changed = f"{case}: rank {rank}'s own tensor was changed. Receive into a new buffer."
         expect(torch.equal(mine, rows[rank]), changed)
@@ -121,7 +119,7 @@ def edges(trial: Trial) -> None:
         travels = 2 * rows[1:, 0].nbytes
         run = trial.launch(_apply, Own(rows), ranks=ranks, case=case, travels=travels)
         for rank, (result, _) in enumerate(run.results):
-            is_pair = isinstance(result, (tuple, list)) and len(result) == 2
+            is_pair = is_sequence(result, 2)
             expect(is_pair, f"{case}: rank {rank} must return the pair (before, after).")
             before = rows[rank - 1, -1] if rank > 0 else torch.zeros(3)
             after = rows[rank + 1, 0] if rank < ranks - 1 else torch.zeros(3)

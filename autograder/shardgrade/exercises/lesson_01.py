@@ -10,7 +10,12 @@ import torch
 from torch import Tensor
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.common import MESSAGES, near
+from shardgrade.exercises.common import (
+    MESSAGES,
+    Answer,
+    is_close,
+    is_sequence,
+)
 from shardgrade.expect import expect, expect_close
 from shardgrade.trial import Own, RankGroup, Trial
 from shardlab.trace import Trace, span
@@ -54,7 +59,7 @@ class Case:
         return [call.nbytes for call in self.trace.calls[self.members[place]] if call.kind == kind]
 
 
-def _call(answer: Callable[..., Any], group: Any, calls: list[Any]) -> list[Any]:
+def _call(answer: Answer, group: Any, calls: list[Any]) -> list[Any]:
     optional = () if group is None else (group,)  # so that the answer's default is tried too
     results = []
     for number, (mine, args) in enumerate(calls):
@@ -205,7 +210,7 @@ def _sum_hint(case: Case, place: int, terms: list[Tensor]) -> Callable[[Tensor],
             return f"Only the last {extra} elements are wrong. Does your split keep the remainder?"
         if any(torch.equal(got, term) for term in terms):
             return "Those are one rank's values. Add the chunk that arrives, instead of copying it."
-        if near(got, total / len(terms)):
+        if is_close(got, total / len(terms)):
             return "That is the mean, not the sum."
         if _miscounted(got, terms):
             return "Some ranks' values are missing or counted twice. Add each rank's chunk once."
@@ -333,7 +338,7 @@ def _expect_delivered(case: Case) -> None:
     p = len(case.members)
     for place, whose in case.places():
         got = case.returned[place]
-        is_list = isinstance(got, (list, tuple)) and len(got) == p
+        is_list = is_sequence(got, p)
         expect(is_list, f"{whose} result must be a list of {p} tensors, one from each rank.")
         for i in range(p):
             hint = f"It must be the chunk that group rank {i} had for this rank, with no padding."

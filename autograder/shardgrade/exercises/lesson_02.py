@@ -9,7 +9,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.common import Answer, near
+from shardgrade.exercises.common import (
+    SUBGROUP,
+    THREE,
+    TWO,
+    Answer,
+    diagnose,
+    mark,
+)
 from shardgrade.expect import expect, expect_close
 from shardgrade.trial import Own, RankGroup, Trial
 from shardlab.model import IGNORE, token_loss
@@ -21,8 +28,6 @@ BUILT_IN = [
     "torch.nn.parallel.DistributedDataParallel",
     "torch.distributed.utils._sync_module_states",
 ]
-TWO, THREE = RankGroup(ranks=2), RankGroup(ranks=3)
-SUBGROUP = RankGroup(ranks=3, members=(1, 2))
 
 
 def _expect_one_all_reduce(run: Run, nbytes: int, advice: str) -> None:
@@ -137,12 +142,8 @@ def _expect_broadcast(trial: Trial, hints: dict[str, str], *, group: RankGroup) 
     run = trial.launch_group(_broadcast, Own(seeds), group=group, travels=travels)
     for rank in group.members:
         for name, hint in hints.items():
-            expect_close(
-                run.results[rank][name],
-                first[name].detach(),
-                f"{group}: rank {rank}'s {name}",
-                hint,
-            )
+            what = f"{group}: rank {rank}'s {name}"
+            expect_close(run.results[rank][name], first[name].detach(), what, hint)
 
 
 _TRAINABLE = dict.fromkeys(["0.weight", "0.bias"], "Overwrite it in place with group rank 0's.")
@@ -179,13 +180,8 @@ class _Branching(nn.Module):
         for number, layer in enumerate(self.layers):
             x = x if skip and number == 2 else layer(x).tanh()
             if number == 0 and x.requires_grad:
-                x.register_hook(lambda _: _mark("the first layer's backward"))
+                x.register_hook(lambda _: mark("the first layer's backward"))
         return x.square().sum()
-
-
-def _mark(moment: str) -> None:
-    with span(moment):
-        pass
 
 
 def _grads(model: nn.Module) -> dict[str, Tensor | None]:
@@ -211,31 +207,26 @@ def _expect_mean(
     advice: str,
     frozen: tuple[str, ...] = (),
 ) -> None:
-    for name in own[0]:
+    ranks = len(own)
+    totals = {name: torch.stack([grads[name] for grads in own]).sum(0) for name in own[0]}
+    for name, total in totals.items():
         if name.startswith(frozen):
             expect(got[name] is None, f"{what}: {name} is frozen, but it has a gradient.")
             continue
-        total = torch.stack([grads[name] for grads in own]).sum(0)
-
-        def hint(value: Tensor, total: Tensor = total, name: str = name) -> str:
-            if near(value, total):
-                return "That is the sum. Divide it by the number of ranks."
-            if any(near(value, total / n) for n in (2, 3, 4)):
-                return f"The sum is divided by the wrong number: this group has {len(own)} ranks."
-            if near(value, own[place][name]):
-                return "That is still this rank's local gradient."
-            if not value.any():
-                zeros = "It is all zeros. Was it sent before the backward pass computed it?"
-                return f"{zeros} {advice}".strip()
-            for other in own[0]:
-                if near(value, torch.stack([grads[other] for grads in own]).mean(0)):
-                    return (
-                        f"That is the mean for {other}. Do you unpack it into the wrong parameter?"
-                    )
-            return advice
-
+        wrong_count = f"The sum is divided by the wrong number: this group has {ranks} ranks."
+        too_early = f"It is all zeros. Was it sent before the backward pass computed it? {advice}"
+        mistakes: dict[str, Any] = {
+            "That is the sum. Divide it by the number of ranks.": total,
+            wrong_count: [total / n for n in (2, 3, 4)],
+            "That is still this rank's local gradient.": own[place][name],
+            too_early.strip(): 0 * total,
+        }
+        for other in totals:
+            swapped = f"That is the mean for {other}. Do you unpack it into the wrong parameter?"
+            mistakes[swapped] = totals[other] / ranks
         expect(got[name] is not None, f"{what}: {name} has no gradient.\n{advice}".strip())
-        expect_close(got[name], total / len(own), f"{what}: the gradient of {name}", hint)
+        hint = diagnose(mistakes, advice)
+        expect_close(got[name], total / ranks, f"{what}: the gradient of {name}", hint)
 
 
 def _problem(trial: Trial) -> tuple[Tensor, Tensor]:
@@ -303,8 +294,8 @@ def _language_model(weights: Tensor) -> Any:
 
 def _mark_passes(module: nn.Module, inputs: Any, output: Tensor) -> None:
     if output.requires_grad:
-        _mark("forward")
-        output.register_hook(lambda _: _mark("backward"))
+        mark("forward")
+        output.register_hook(lambda _: mark("backward"))
 
 
 def _accumulate(answer: Answer, group: Any, weights: Tensor, share: list[Any]) -> Any:
@@ -342,18 +333,16 @@ def _expect_batch(trial: Trial, lengths: list[list[int]], *, group: RankGroup, c
     by_zero = "A microbatch of padding has 0 real tokens. Do you divide by that?"
     by_zero = by_zero if any(0 in row for row in lengths) else ""
 
-    def loss_hint(got: float) -> str:
-        returns = "Return the loss of the global batch on every rank."
-        return by_zero if math.isnan(got) else returns
+    factor = f"It is off by the number of ranks, {group.size}. Do you need a sum or a mean?"
+    mistakes = {
+        factor: [right / group.size, right * group.size],
+        "That is a mean of means. Divide every loss by the global count of real tokens.": means,
+    }
+    otherwise = "In every microbatch, count each real token once, and do not count padding."
+    loss_hint = diagnose({by_zero: math.nan}, "Return the loss of the global batch on every rank.")
 
     def hint(got: Tensor) -> str:
-        if near(got * group.size, right) or near(got, right * group.size):
-            return f"It is off by the number of ranks, {group.size}. Do you need a sum or a mean?"
-        if got.isnan().any():
-            return by_zero
-        if any(near(got, mistake) for mistake in means):
-            return "That is a mean of means. Divide every loss by the global count of real tokens."
-        return "In every microbatch, count each real token once, and do not count padding."
+        return by_zero if got.isnan().any() else diagnose(mistakes, otherwise)(got)
 
     for rank in group.members:
         got_loss, grad = run.results[rank]

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.common import Answer, diagnose
-from shardgrade.expect import Failure, expect, expect_close
+from shardgrade.exercises.common import Answer, diagnose, is_sequence
+from shardgrade.expect import Failure, expect, expect_close, expect_memory
 from shardgrade.trial import Own, Trial
 from shardlab.model import GPT, Config, token_loss
 from shardlab.parallel.formats import FORMATS, Format, round_to
@@ -55,8 +55,7 @@ def _estimates(trial: Trial) -> list[tuple[Config, int, int, Any, str]]:
     plain = [(c.vocab, c.positions, c.layers, c.width, batch, seq) for c, batch, seq in cases]
     pairs, found = trial.launch(_estimate, plain, ranks=1).results[0], []
     for case, numbers, pair in zip(cases, plain, pairs):
-        is_pair = isinstance(pair, (tuple, list)) and len(pair) == 2
-        numeric = is_pair and all(isinstance(part, (int, float)) for part in pair)
+        numeric = is_sequence(pair, 2, of=(int, float))
         expect(numeric, f"Return two numbers, (state, activations), not {repr(pair)[:60]}.")
         label = "vocab {}, {} positions, {} blocks, h = {}, {} × {} tokens".format(*numbers)
         found.append((*case, pair, label))
@@ -156,7 +155,7 @@ def keeps_the_input(trial: Trial) -> None:
     run, _, x = _run_mlps(trial)
     forward = next(s for s in run.trace.spans[0] if s.name == "forward")
     held = forward.memory_after - forward.memory_before
-    expect(
+    expect_memory(
         held < _WIDER * x.nbytes / 2,
         f"After two calls, {held:,} bytes are held, for inputs of {x.nbytes:,}.\n"
         "Does forward keep a graph, or something from inside the module?",
@@ -389,11 +388,8 @@ def steps(trial: Trial) -> None:
 def tiny_updates(trial: Trial) -> None:
     results, start, updates = _outcome(trial, "tiny updates")
     text = "Each update is less than half of bf16's gap. Do you round the master weight?"
-
-    def hint(got: Tensor) -> str:
-        kept = start, start + updates[-1].sum(0)  # none of the updates, or only the last
-        return text if any(torch.allclose(got.float(), value) for value in kept) else ""
-
+    kept = start, start + updates[-1].sum(0)  # none of the updates, or only the last
+    hint = diagnose({text: kept}, rtol=1e-5)
     _expect_masters(results, start + updates.sum((0, 1)), hint)
 
 
@@ -401,7 +397,7 @@ def tiny_updates(trial: Trial) -> None:
 def tiny_gradients(trial: Trial) -> None:
     results, start, updates = _outcome(trial, "tiny gradients")
     text = "Gradients of about 4e-9 became 0. Scale the loss, and divide by the scale in fp32."
-    _expect_masters(results, start + updates.sum((0, 1)), diagnose({text: start}, ""))
+    _expect_masters(results, start + updates.sum((0, 1)), diagnose({text: start}))
 
 
 @mixed.criterion("long sums keep their small values", points=1, after=steps)

@@ -1,6 +1,6 @@
 """Lesson 04: a step across stages, where to cut them, and the weight that both ends share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, combinations, pairwise
 from typing import Any
 
@@ -9,24 +9,22 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.common import near
+from shardgrade.exercises.common import Answer, Mistakes, diagnose, is_sequence
 from shardgrade.exercises.pipelines import (
-    MESSAGES,
+    STEP_CALLS,
+    TORCH_PIPELINING,
     RankStep,
     Step,
     brief,
     expect_boundary_bytes,
     expect_steps,
-    is_list_of,
 )
 from shardgrade.expect import expect, expect_close
 from shardgrade.trial import Own, Trial
 
 LESSON = "04_model_parallel"
 
-relay = Check(
-    name="relay_step", lesson=LESSON, forbid=["torch.distributed.pipelining"], calls=MESSAGES
-)
+relay = Check(name="relay_step", lesson=LESSON, forbid=TORCH_PIPELINING, calls=STEP_CALLS)
 
 
 def _relayed(trial: Trial) -> list[RankStep]:
@@ -73,7 +71,9 @@ def _balances(layers: int, stages: int) -> Iterator[list[int]]:
 
 
 def _expect_balance(got: Any, layers: int, stages: int, case: str) -> None:
-    expect(is_list_of(got, int), f"{case}: it returned {brief(got)}, not a list of layer counts.")
+    expect(
+        is_sequence(got, of=int), f"{case}: it returned {brief(got)}, not a list of layer counts."
+    )
     expect(len(got) == stages, f"{case}: {brief(got)} has {len(got)} stages, not {stages}.")
     expect(min(got) >= 1, f"{case}: {got} leaves a stage empty.")
     expect(sum(got) == layers, f"{case}: {got} adds up to {sum(got)} layers, not {layers}.")
@@ -186,12 +186,10 @@ def gives_up(trial: Trial) -> None:
         expect(got is None, f"{case}: nothing fits, and it returned {brief(got)}, not None.")
 
 
-tied = Check(name="sum_tied_gradient", lesson=LESSON, calls=MESSAGES)
+tied = Check(name="sum_tied_gradient", lesson=LESSON, calls=STEP_CALLS)
 
 
-def _sum_tied(
-    answer: Callable[..., Any], grad: Tensor | None
-) -> tuple[Tensor | None, Tensor] | None:
+def _sum_tied(answer: Answer, grad: Tensor | None) -> tuple[Tensor | None, Tensor] | None:
     dist.barrier()
     if grad is None:
         answer(None)
@@ -207,18 +205,14 @@ def _expect_tied(trial: Trial, ranks: int) -> None:
     ends = Own(grads, [0, ranks - 1])
     run = trial.launch(_sum_tied, ends, ranks=ranks, case=case, travels=grads.nbytes)
     expected = grads[:ranks].sum(0)
-
-    def hint(got: Tensor) -> str:
-        if ranks == 1:
-            return "A single rank has one copy, so autograd has already added both gradients."
-        if torch.allclose(got, expected / 2):
-            return "That is the mean. A weight used twice gets the sum of its two gradients."
-        if any(torch.allclose(got, own) for own in grads):
-            return "That is only one copy's gradient. Both copies need the sum."
-        if any(near(got, expected + own) for own in grads):
-            return "One gradient counts twice. Does a rank add its gradient to the received sum?"
-        return ""
-
+    twice = "One gradient counts twice. Does a rank add its gradient to the received sum?"
+    mistakes: Mistakes = {
+        "That is the mean. A weight used twice gets the sum of its two gradients.": expected / 2,
+        "That is only one copy's gradient. Both copies need the sum.": grads.unbind(),
+        twice: (expected + grads).unbind(),
+    }
+    one_copy = "A single rank has one copy, so autograd has already added both gradients."
+    hint = one_copy if ranks == 1 else diagnose(mistakes)
     for rank in {0, ranks - 1}:
         grad, weight = run.results[rank]
         expect_close(weight, torch.ones_like(expected), f"{case}: the weight", "Change only .grad.")

@@ -1,6 +1,6 @@
 """Lesson 05: GPipe as rows, as times and as a step, and GPT-2 made ready for torchgpipe."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -10,9 +10,10 @@ from safetensors.torch import load
 from torch import Tensor, nn
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.common import diagnose
+from shardgrade.exercises.common import Answer, diagnose
 from shardgrade.exercises.pipelines import (
-    MESSAGES,
+    STEP_CALLS,
+    TORCH_PIPELINING,
     RankStep,
     Step,
     brief,
@@ -107,9 +108,7 @@ def times_deadlock(trial: Trial) -> None:
     _expect_times(trial, [stuck], uneven=False, case="a schedule that deadlocks")
 
 
-step = Check(
-    name="gpipe_step", lesson=LESSON, forbid=["torch.distributed.pipelining"], calls=MESSAGES
-)
+step = Check(name="gpipe_step", lesson=LESSON, forbid=TORCH_PIPELINING, calls=STEP_CALLS)
 
 
 def _stepped(trial: Trial) -> list[RankStep]:
@@ -163,7 +162,7 @@ step.safe_on_nccl(points=1, after=steps)
 layers = Check(name="gpt2_layers", lesson=LESSON, seconds=60)
 
 
-def _try_layers(answer: Callable[..., Any], weights: dict, blocks: int, tokens: Tensor) -> dict:
+def _try_layers(answer: Answer, weights: dict, blocks: int, tokens: Tensor) -> dict:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     report: dict[str, Any] = {}
@@ -232,7 +231,7 @@ def _layered(trial: Trial, attention: str) -> dict:
 @layers.criterion("the logits match the model's", points=2)
 def same_logits(trial: Trial) -> None:
     own = _layered(trial, "sdpa")
-    advice = diagnose(own["mistakes"], "")
+    advice = diagnose(own["mistakes"])
     expect_close(own["logits"], own["expected"], "The logit", advice, atol=1e-4)
 
 

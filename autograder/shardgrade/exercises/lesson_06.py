@@ -1,6 +1,6 @@
 """Lesson 06: 1F1B as rows, as exchanges and as a step, and a loss that padding cannot flatter."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -11,9 +11,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from shardgrade.criteria import Check
+from shardgrade.exercises.common import Answer, diagnose
 from shardgrade.exercises.pipelines import (
-    MESSAGES,
     SEQ,
+    STEP_CALLS,
+    TORCH_PIPELINING,
     WIDTH,
     RankStep,
     Step,
@@ -24,7 +26,7 @@ from shardgrade.exercises.pipelines import (
     one_stage_a_rank,
     warmup_overruns,
 )
-from shardgrade.expect import expect, expect_close
+from shardgrade.expect import expect, expect_close, expect_memory
 from shardgrade.trial import Own, Trial
 from shardlab.schedule import Simulation
 
@@ -89,10 +91,10 @@ def few(trial: Trial) -> None:
         _expect_on_time(case, result)
 
 
-exchange = Check(name="fused_exchange", lesson=LESSON, calls=MESSAGES)
+exchange = Check(name="fused_exchange", lesson=LESSON, calls=STEP_CALLS)
 
 
-def _swap(answer: Callable[..., Any], own: Tensor, incoming: tuple[int, ...]) -> Any:
+def _swap(answer: Answer, own: Tensor, incoming: tuple[int, ...]) -> Any:
     dist.barrier()
     return answer(own, incoming, 1 - dist.get_rank(), own.device)
 
@@ -108,7 +110,7 @@ class _DeviceWatch(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _pass_along(answer: Callable[..., Any], tensor: Tensor) -> list[Any]:
+def _pass_along(answer: Answer, tensor: Tensor) -> list[Any]:
     """Rank 0 sends alone and then receives alone; rank 1 does both at once. Then off the ends."""
     dist.barrier()
     shape, device = tuple(tensor.shape), tensor.device
@@ -147,9 +149,7 @@ def halves(trial: Trial) -> None:
 
 exchange.safe_on_nccl(points=2, after=swaps)
 
-step = Check(
-    name="one_f_one_b_step", lesson=LESSON, forbid=["torch.distributed.pipelining"], calls=MESSAGES
-)
+step = Check(name="one_f_one_b_step", lesson=LESSON, forbid=TORCH_PIPELINING, calls=STEP_CALLS)
 
 
 def _stepped(trial: Trial) -> list[RankStep]:
@@ -187,7 +187,7 @@ def step_memory(trial: Trial) -> None:
             f"{many.case}: rank {many.rank} ran {many.order}, which leaves the later ranks idle. "
             "Follow one_f_one_b's order.",
         )
-        expect(
+        expect_memory(
             many.memory - few.memory < 2 * (2 * SEQ * WIDTH * 4),
             f"On 3 ranks, rank {many.rank}'s peak is {few.memory:,} bytes with 4 microbatches and "
             f"{many.memory:,} with {m} of the same size.\nAre inputs, outputs or losses with their "
@@ -200,7 +200,7 @@ step.safe_on_nccl(points=1, after=steps)
 loss = Check(name="real_token_loss", lesson=LESSON)
 
 
-def _loss_and_gradient(answer: Callable[..., Any], logits: Tensor, *rest: Tensor) -> tuple:
+def _loss_and_gradient(answer: Answer, logits: Tensor, *rest: Tensor) -> tuple:
     result = answer(logits.requires_grad_(), *rest)
     if isinstance(result, Tensor) and result.requires_grad and result.ndim == 0:
         result.backward()
@@ -229,11 +229,7 @@ def _expect_loss(trial: Trial, lengths: Tensor, zero_is_a_word: bool) -> None:
         "That does not shift: the logits at position i predict the token at i + 1.": unshifted,
         "That masks by value, and a real token can also be 0.": each[tokens[:, 1:] != 0].mean(),
     }
-
-    def hint(got: Any) -> str:
-        near = (text for text, value in mistakes.items() if abs(value.item() - float(got)) < 1e-4)
-        return next(near, "")
-
+    hint = diagnose(mistakes, rtol=0, atol=1e-4)
     (got, grad), case = run.results[0], f"Sequences of lengths {lengths.tolist()}"
     expect_close(got, each[real].mean().detach(), f"{case}: the loss", hint)
     (expected,) = torch.autograd.grad(each[real].mean(), logits)

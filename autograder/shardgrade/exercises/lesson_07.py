@@ -3,7 +3,6 @@
 import gc
 import math
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 from itertools import product
 from typing import Any
@@ -12,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.pipelines import brief
-from shardgrade.expect import expect, expect_close
+from shardgrade.exercises.common import Answer, diagnose, is_close
+from shardgrade.exercises.pipelines import TORCH_PIPELINING, brief
+from shardgrade.expect import expect, expect_close, expect_memory
 from shardgrade.trial import Trial
 from shardlab.trace import live_bytes
 
@@ -80,7 +80,7 @@ def _snapshots(weight: Any, versions: set[tuple[float, ...]]) -> int:
 
 
 def _stream(
-    answer: Callable[..., Any], weights: Tensor, inputs: Tensor, depth: int, extra: tuple
+    answer: Answer, weights: Tensor, inputs: Tensor, depth: int, extra: tuple
 ) -> dict[str, Any]:
     """1F1B as one rank sees it, with `depth` microbatches in flight. The loss is ½‖y‖²."""
     stage = nn.Sequential(nn.Linear(WIDTH, WIDTH, False), nn.Tanh(), nn.Linear(WIDTH, WIDTH, False))
@@ -107,13 +107,19 @@ def _stream(
     return report | {"weights": torch.stack([param.detach() for param in stage.parameters()])}
 
 
+_BAD_UPDATE = (
+    "No version gives that, so an update on the way to version {} went wrong. Each applies its own "
+    "gradients, once, to the newest weights, by optimizer.step."
+)
+
+
 def _mixed_versions(history: list[Tensor], used: Tensor, x: Tensor, got: Tensor) -> str:
     """A hint, if `got` is x's gradient from `used`'s activations and the newest weights."""
     hidden = (used[0] @ x).tanh()
     undecayed = history[-1] + RATE * DECAY * history[max(0, len(history) - 2)]  # a step by hand
     for first, second in history[-1], undecayed:
         mixed = ((used[1] @ hidden) @ second * (1 - hidden**2)) @ first
-        if torch.allclose(got, mixed, rtol=1e-3, atol=1e-4):
+        if is_close(got, mixed, atol=1e-4):
             return "That backward pass used newer weights than its forward pass."
     return ""
 
@@ -132,18 +138,9 @@ def _expect_delayed(trial: Trial, method: str, depth: int, m: int, count: int) -
     history, total = [weights], torch.zeros_like(weights)
     for i, x in enumerate(inputs):
         number = _version(method, i, depth - 1, m)
-
-        def which(got: Tensor, x: Tensor = x, number: int = number) -> str:
-            for other, version in enumerate(history):
-                if torch.allclose(got, output(version, x), rtol=1e-3, atol=1e-4):
-                    return f"That comes from version {other}, and it should see version {number}."
-            if number == 0:  # no update can be at fault yet
-                return ""
-            return (
-                f"No version gives that, so an update on the way to version {number} went wrong. "
-                "Each applies its own gradients, once, to the newest weights, by optimizer.step."
-            )
-
+        stale = f"That comes from version {{}}, and it should see version {number}."
+        outputs = {stale.format(other): output(w, x) for other, w in enumerate(history)}
+        which = diagnose(outputs, _BAD_UPDATE.format(number) if number else "", atol=1e-4)
         version, x = history[number].clone().requires_grad_(), x.clone().requires_grad_()
         y = output(version, x)
         y.backward(y.detach())
@@ -162,7 +159,7 @@ def _expect_delayed(trial: Trial, method: str, depth: int, m: int, count: int) -
     return report
 
 
-stash = Check(name="WeightStash", lesson=LESSON, forbid=["torch.distributed.pipelining"])
+stash = Check(name="WeightStash", lesson=LESSON, forbid=TORCH_PIPELINING)
 
 
 @stash.criterion("each backward pass uses the weights of its forward pass", points=3)
@@ -175,14 +172,14 @@ def stashes(trial: Trial) -> None:
 def drops(trial: Trial) -> None:
     depth = trial.vary(3, 4)
     copies = max(_expect_delayed(trial, "stash", depth, 1, 16)["copies"])
-    expect(
+    expect_memory(
         copies < depth + 2.5,
         f"With {depth} in flight it held {copies:.0f} more copies of the weights or their "
         "gradients. Is an old version kept after its backward?",
     )
 
 
-double = Check(name="DoubleBuffer", lesson=LESSON, forbid=["torch.distributed.pipelining"])
+double = Check(name="DoubleBuffer", lesson=LESSON, forbid=TORCH_PIPELINING)
 
 
 @double.criterion("each update uses gradients that are one version old", points=3)
@@ -195,7 +192,7 @@ def doubles(trial: Trial) -> None:
 def two_versions(trial: Trial) -> None:
     report = _expect_delayed(trial, "2bw", DEEP, DEEP, 8 * DEEP)
     copies = max(report["copies"])
-    expect(
+    expect_memory(
         copies < 5.5,  # two versions, and a gradient for each of them and for the stage
         f"With {DEEP} in flight it held {copies:.0f} more copies of the weights or their "
         "gradients. Microbatches must share a version, and an old one must be dropped.",
@@ -222,12 +219,8 @@ def _expect_rates(trial: Trial, cases: list[tuple[float, int]]) -> None:
             "That is the limit for a curvature of 1.": limit(1, delay),
         }
         right = limit(curvature, delay)
-
-        def hint(got: Any, mistakes: dict[str, float] = mistakes, right: float = right) -> str:
-            near = (text for text, r in mistakes.items() if math.isclose(got, r, rel_tol=0.02))
-            close = "That is close. Near the limit θ changes slowly, so a run must be long enough."
-            return next(near, close if math.isclose(got, right, rel_tol=0.25) else "")
-
+        close = "That is close. Near the limit θ changes slowly, so a run must be long enough."
+        hint = diagnose(mistakes, close if is_close(got, right, 0.25, 0) else "", rtol=0.02, atol=0)
         what = f"The rate for curvature {curvature:g} and delay {delay}"
         expect_close(got, right, what, hint, rtol=0.02, atol=0)
 

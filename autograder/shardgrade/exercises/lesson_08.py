@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.pipelines import brief, is_list_of, leading_forwards, rows_of, simulated
+from shardgrade.exercises.common import is_sequence
+from shardgrade.exercises.pipelines import brief, leading_forwards, rows_of, simulated
 from shardgrade.expect import Failure, expect
 from shardgrade.trial import Trial
 from shardlab.schedule import Costs, Simulation, generate, simulate
@@ -29,7 +30,7 @@ def _expect_placed(trial: Trial, shapes: list[tuple[int, int, int]]) -> None:
             advice = "Chunk j of rank r is stage j × ranks + r, and all stages have the same size."
             if got == stages[rank * v : (rank + 1) * v]:
                 advice = "Those chunks are contiguous. Assign the stages round-robin."
-            elif is_list_of(got, int):
+            elif is_sequence(got, of=int):
                 advice = "Return one list for each chunk."
             expect(
                 got == stages[rank::p],

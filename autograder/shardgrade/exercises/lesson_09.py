@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from shardgrade.criteria import Check
+from shardgrade.exercises.common import diagnose, is_sequence
 from shardgrade.exercises.pipelines import (
     brief,
-    is_list_of,
     one_stage_a_rank,
     simulated,
     warmup_overruns,
@@ -68,16 +68,12 @@ def _expect_split(trial: Trial, shape: tuple[int, ...], uses: int, halve: bool =
             report["input gradients"][i], inputs.grad[i], what, "I computes dY A.", atol=1e-4
         )
     expected = weight.grad / (1 + halve)
-
-    def hint(got: Tensor) -> str:
-        if halve and got.allclose(2 * expected, atol=1e-3):
-            return (
-                "The hook never saw it, so data parallelism would not. Deliver it through autograd."
-            )
-        if got.allclose(2 * expected, atol=1e-3):
-            return "That is counted twice. Does I deliver the weight's gradient as well as W?"
-        return "Each W must add its own dYᵀ X, once, to the existing gradient."
-
+    doubled = "That is counted twice. Does I deliver the weight's gradient as well as W?"
+    if halve:
+        doubled = "The hook never saw it, so data parallelism would not. "
+        doubled += "Deliver it through autograd."
+    otherwise = "Each W must add its own dYᵀ X, once, to the existing gradient."
+    hint = diagnose({doubled: 2 * expected}, otherwise, atol=1e-3)
     expect_close(report["gradient"], expected, f"{case}: the weight's gradient", hint, atol=1e-3)
     return report | {"one matmul": 2 * inputs.numel() * len(weight)}
 
@@ -217,7 +213,8 @@ def _dualpipes(trial: Trial) -> Iterator[tuple[str, Simulation]]:
         for rank in range(p):
             words = answers[min(rank, p - 1 - rank), p // 2, m // 2]
             expect(
-                is_list_of(words, str), f"{case}: it returned {brief(words)}, not a list of codes."
+                is_sequence(words, of=str),
+                f"{case}: it returned {brief(words)}, not a list of codes.",
             )
             rows.append(_numbered(words, rank, p, m, case))
         yield case, simulated(rows, case, m, p, "Each copy needs n forward and n backward passes.")
@@ -280,9 +277,7 @@ def _designs(trial: Trial) -> Iterator[tuple[str, Uneven, Simulation]]:
     for problem, rows in zip(problems, trial.call([(c, 3, 6, limit) for c, limit, _ in problems])):
         costs = problem.costs
         case = f"F = {costs.F}, I = {costs.I}, W = {costs.W}, p2p = {costs.p2p}"
-        expect(
-            is_list_of(rows, object), f"{case}: it returned {brief(rows)}, not one list per rank."
-        )
+        expect(is_sequence(rows), f"{case}: it returned {brief(rows)}, not one list per rank.")
         schedule = simulated(rows, case, 6, 3).schedule
         expect(schedule.placement == ((0,), (1,), (2,)), f"{case}: stage r belongs on rank r.")
         yield case, problem, simulate(schedule, costs)

@@ -9,7 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.common import Answer
+from shardgrade.exercises.common import (
+    Answer,
+    Mistakes,
+    diagnose,
+)
 from shardgrade.exercises.sliced import (
     TORCHS_LAYERS,
     TORCHS_OWN,
@@ -20,7 +24,6 @@ from shardgrade.exercises.sliced import (
     differentiate,
     draw,
     pair_of,
-    same,
 )
 from shardgrade.expect import expect, expect_close
 from shardgrade.trial import Trial
@@ -49,22 +52,17 @@ def _operator_cases(trial: Trial, p: int) -> list[list[RankCase]]:
         total, budget = xs.sum(0), _all_reduce_bytes(xs[0], p)
         enters, leaves = [], []
         for x, grad in zip(xs, grads):
-            known = {"the output": [(total, "In the forward pass, f returns its input.")]}
-            known["x"] = [(grad, UNREDUCED)]
+            known = {"the output": {"In the forward pass, f returns its input.": total}}
+            known["x"] = {UNREDUCED: grad}
             case, args = f"f on a {layout} tensor", {"which": 0, "x": x}
             enters.append(
                 RankCase(case, args, {"the output": x}, grad, {"x": grads.sum(0)}, budget, known)
             )
-            known = {
-                "the output": [(total / p, "That is the mean; the partial sums must be added.")]
-            }
-            known["x"] = [(p * grads[0], TWICE)]
+            known = {"the output": {"That is the mean; the partial sums must be added.": total / p}}
+            known["x"] = {TWICE: p * grads[0]}
             case, args = f"g on a {layout} tensor", {"which": 1, "x": x}
-            leaves.append(
-                RankCase(
-                    case, args, {"the output": total}, grads[0], {"x": grads[0]}, budget, known
-                )
-            )
+            outputs = {"the output": total}
+            leaves.append(RankCase(case, args, outputs, grads[0], {"x": grads[0]}, budget, known))
         cases += [enters, leaves]
     return [*cases, _residual_case(trial, p)]
 
@@ -74,7 +72,7 @@ def _residual_case(trial: Trial, p: int) -> list[RankCase]:
     advice = (
         "The gradient of x's other use was summed too. All-reduce only the gradient of f's output."
     )
-    args, known = {"which": 0, "x": x, "residual": True}, {"x": [(2 * grads.sum(0), advice)]}
+    args, known = {"which": 0, "x": x, "residual": True}, {"x": {advice: 2 * grads.sum(0)}}
     outputs, budget = {"the output": 2 * x}, _all_reduce_bytes(x, p)
     return [
         RankCase("f(x) + x", args, outputs, grad, {"x": grads.sum(0) + grad}, budget, known)
@@ -121,32 +119,19 @@ def _row_cases(trial: Trial, p: int) -> list[list[RankCase]]:
             own_x, own_weight, grad_x, grad_weight = (
                 t.chunk(p, -1)[rank].clone() for t in (x, weight, grads["input"], grads["weight"])
             )
-            known = {
-                "the output": [
-                    (out + (p - 1) * bias, EARLY_BIAS),
-                    (out - bias, "The bias is missing."),
-                    (
-                        F.linear(own_x, own_weight, bias),
-                        "That is only this rank's partial sum.",
-                    ),
-                ],
-                "x": [(p * grad_x, TWICE)],
-                "bias": [
-                    (grads["bias"] * c, "Add the full bias, after the all-reduce.")
-                    for c in (1 / p, 0)
-                ],
+            known: dict[str, Mistakes] = {
+                "the output": {
+                    EARLY_BIAS: out + (p - 1) * bias,
+                    "The bias is missing.": out - bias,
+                    "That is only this rank's partial sum.": F.linear(own_x, own_weight, bias),
+                },
+                "x": {TWICE: p * grad_x},
+                "bias": {"Add the full bias, after the all-reduce.": [grads["bias"] / p, 0 * bias]},
             }
-            parts.append(
-                RankCase(
-                    f"x of shape {tuple(own_x.shape)}",
-                    {"x": own_x, "weight": own_weight, "bias": bias},
-                    {"the output": out},
-                    upstream,
-                    {"x": grad_x, "weight": grad_weight, "bias": grads["bias"]},
-                    _all_reduce_bytes(out, p),
-                    known,
-                )
-            )
+            case, budget = f"x of shape {tuple(own_x.shape)}", _all_reduce_bytes(out, p)
+            args = {"x": own_x, "weight": own_weight, "bias": bias}
+            wanted = {"x": grad_x, "weight": grad_weight, "bias": grads["bias"]}
+            parts.append(RankCase(case, args, {"the output": out}, upstream, wanted, budget, known))
         cases.append(parts)
     return cases
 
@@ -185,11 +170,10 @@ def _expect_heads(trial: Trial, *columns: int) -> None:
     found = trial.launch(_shards, cases, ranks=1).results[0]
     for (_, rank, ranks), (got, is_view) in zip(cases, found):
         what = f"rank {rank} of {ranks}: the shard"
-        hint = "Take this rank's heads of q, then k, then v."
-        if same(got, whole.chunk(ranks)[rank]):
-            hint = "That is one range of consecutive rows, which mixes queries, keys and values."
-        elif same(got, whole[rank::ranks]):
-            hint = "Every p-th row breaks the heads apart. A head's rows are consecutive."
+        one_range = "That is one range of consecutive rows, which mixes queries, keys and values."
+        strided = "Every p-th row breaks the heads apart. A head's rows are consecutive."
+        mistakes = {one_range: whole.chunk(ranks)[rank], strided: whole[rank::ranks]}
+        hint = diagnose(mistakes, "Take this rank's heads of q, then k, then v.")
         expect_close(got, _own_heads(whole, rank, ranks), what, hint)
         expect(not is_view, f"{what} is a view, and keeps the full parameter in memory.")
 
@@ -214,21 +198,20 @@ def _attention_cases(trial: Trial, p: int) -> list[list[RankCase]]:
         return w | own | {"out": w["out"].chunk(p, 1)[rank].clone()}
 
     out, grads = differentiate(attend, whole, upstream)
-    wrong = [
-        (attend(h // heads, False, **whole), "Tokens see the future: attention must be causal."),
-        (out + (p - 1) * whole["out_bias"], EARLY_BIAS),
-        (out - whole["out_bias"], "The output's bias is missing."),
-    ]
+    wrong = {
+        "Tokens see the future: attention must be causal.": attend(h // heads, False, **whole),
+        EARLY_BIAS: out + (p - 1) * whole["out_bias"],
+        "The output's bias is missing.": out - whole["out_bias"],
+    }
     if h % (heads * p) == 0:
         advice = "`heads` counts the full layer's heads; this rank has only 1/p of them."
-        wrong.append((attend(h // heads // p, True, **whole), advice))
+        wrong[advice] = attend(h // heads // p, True, **whole)
     parts = []
     for rank in range(p):
         args: dict[str, Any] = cut(whole, rank)
         term = differentiate(attend, args, upstream)[1]["x"]
-        alone = attend(**args), "That is only the partial sum of this rank's heads."
-        known = {"the output": [*wrong, alone]}
-        known["x"] = [(term, UNREDUCED), (p * grads["x"], TWICE)]
+        alone = {"That is only the partial sum of this rank's heads.": attend(**args)}
+        known = {"the output": wrong | alone, "x": {UNREDUCED: term, TWICE: p * grads["x"]}}
         budget, outputs = 2 * _all_reduce_bytes(out, p), {"the output": out}
         args["heads"] = heads
         parts.append(
@@ -256,22 +239,20 @@ attention.bytes_sent(
 )
 
 
-def _careless_losses(
-    logits: Tensor, targets: Tensor, bounds: list[int]
-) -> list[tuple[Tensor, str]]:
+def _careless_losses(logits: Tensor, targets: Tensor, bounds: list[int]) -> dict[str, Any]:
     """What two known mistakes give, for targets without padding."""
     shards = [logits[:, start:stop] for start, stop in pairwise(bounds)]
     own_maximum = torch.cat([shard - shard.amax(-1, keepdim=True) for shard in shards], -1)
     advice = "Each rank subtracted its own maximum. All ranks must subtract the same maximum."
-    found = [(F.cross_entropy(own_maximum, targets, reduction="sum"), advice)]
+    found: dict[str, Any] = {advice: F.cross_entropy(own_maximum, targets, reduction="sum")}
 
     shifted = logits - logits.amax(-1, keepdim=True)
     starts, stops = torch.tensor(bounds[:-1]), torch.tensor(bounds[1:])
     nearest = targets[:, None].clamp(starts, stops - 1)
     first = torch.where(nearest == targets[:, None], nearest, starts)
     advice = "Every rank picked a logit. A target on another rank must add exactly 0 here."
-    for columns in (nearest, first):
-        found.append((shifted.logsumexp(-1).sum() - shifted.gather(-1, columns).sum(), advice))
+    normalizer = shifted.logsumexp(-1).sum()
+    found[advice] = [normalizer - shifted.gather(-1, columns).sum() for columns in (nearest, first)]
     return found
 
 
@@ -301,15 +282,17 @@ def _loss_cases(trial: Trial, p: int) -> list[list[RankCase]]:
         (grad,), loss = torch.autograd.grad(loss, whole, upstream), loss.detach()
         padding = logits[targets == IGNORE]
         spill = padding.logsumexp(-1).sum()
-        wrong = [(loss / (targets != IGNORE).sum(), "That is the mean; return the sum.")]
-        for extra in (spill, spill - padding.amax(-1).sum()) if len(padding) else ():
-            wrong.append((loss + extra, "Padding was counted: an IGNORE target adds nothing."))
+        padded = [loss + spill, loss + spill - padding.amax(-1).sum()] if is_padded else []
+        wrong: dict[str, Any] = {
+            "That is the mean; return the sum.": loss / (targets != IGNORE).sum(),
+            "Padding was counted: an IGNORE target adds nothing.": padded,
+        }
         if not (is_padded or is_large):
-            wrong += _careless_losses(logits, targets, bounds)
+            wrong |= _careless_losses(logits, targets, bounds)
         parts, overflow = [], OVERFLOW if is_large else ""
         for start, stop in zip(bounds, bounds[1:]):
             own = grad[:, start:stop]
-            known = {"the loss": wrong, "logits": [(p * own, TWICE)]}
+            known = {"the loss": wrong, "logits": {TWICE: p * own}}
             args = {"logits": logits[:, start:stop].clone(), "targets": targets, "start": start}
             budget = 4 * _all_reduce_bytes(targets, p)
             outputs, grads = {"the loss": loss}, {"logits": own}

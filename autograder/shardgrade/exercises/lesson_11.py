@@ -7,7 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.common import Answer
+from shardgrade.exercises.common import (
+    SUBGROUP,
+    THREE,
+    Answer,
+    diagnose,
+)
 from shardgrade.exercises.sliced import (
     TORCHS_LAYERS,
     TORCHS_OWN,
@@ -17,9 +22,8 @@ from shardgrade.exercises.sliced import (
     differentiate,
     draw,
     pair_of,
-    same,
 )
-from shardgrade.expect import expect, expect_close
+from shardgrade.expect import expect, expect_close, expect_memory
 from shardgrade.trial import Own, RankGroup, Trial
 
 LESSON = "11_sequence_parallel"
@@ -43,15 +47,15 @@ def _operator_cases(trial: Trial, p: int) -> list[list[RankCase]]:
     viewed = torch.cat(shards).view(shape)
     enters, leaves = [], []
     for rank, (shard, term, total) in enumerate(zip(shards, terms, totals)):
-        sums = [
-            (term.chunk(p, 1)[rank], UNSUMMED),
-            (total / p, "That is the mean. The partial sums must be added."),
-            (terms.sum(0).chunk(p)[rank].reshape(total.shape), SCRAMBLED),
-        ]
-        known = {"the output": [(viewed, SCRAMBLED)], "x": sums}
+        sums = {
+            UNSUMMED: term.chunk(p, 1)[rank],
+            "That is the mean. The partial sums must be added.": total / p,
+            SCRAMBLED: terms.sum(0).chunk(p)[rank].reshape(total.shape),
+        }
+        known = {"the output": {SCRAMBLED: viewed}, "x": sums}
         args = {"which": 0, "x": shard.contiguous()}
         enters.append(RankCase("g", args, {"the output": whole}, term, {"x": total}, budget, known))
-        known = {"the output": sums, "x": [(viewed, SCRAMBLED)]}
+        known = {"the output": sums, "x": {SCRAMBLED: viewed}}
         args, outputs = {"which": 1, "x": term}, {"the output": total}
         leaves.append(
             RankCase("g_bar", args, outputs, shard.contiguous(), {"x": whole}, budget, known)
@@ -97,16 +101,8 @@ def _linear_cases(trial: Trial, p: int) -> list[list[RankCase]]:
     for rank, own in enumerate(upstream.chunk(p, -1)):
         args, rows = cut(whole, rank), own.chunk(p, 1)[rank]
         local = rows.flatten(0, 1).T @ args["x"].flatten(0, 1)
-        known = {
-            "x": [(rows @ args["weight"], UNSUMMED)],
-            "weight": [
-                (
-                    local,
-                    "That counts only this rank's tokens. The weight was applied to all the "
-                    "tokens.",
-                )
-            ],
-        }
+        advice = "That counts only this rank's tokens. The weight was applied to all the tokens."
+        known = {"x": {UNSUMMED: rows @ args["weight"]}, "weight": {advice: local}}
         found, budget = {"the output": out.chunk(p, -1)[rank]}, 3 * _gather_bytes(whole["input"], p)
         case = f"{length} tokens"
         parts.append(RankCase(case, args, found, own.contiguous(), cut(grads, rank), budget, known))
@@ -127,7 +123,7 @@ def saves_the_shard(trial: Trial) -> None:
     for seen in linear.seen(trial):
         saved, shard = seen.found["saved"], seen.part.args["x"].nbytes
         hint = "\nIs the gathered input saved, by you or by an F.linear that autograd can see?"
-        expect(
+        expect_memory(
             saved <= shard,
             f"{seen.where}: {saved:,} more bytes are alive after forward, and x has {shard:,}."
             + (hint if saved in (seen.ranks * shard, (seen.ranks + 1) * shard) else ""),
@@ -189,20 +185,20 @@ def _block_cases(trial: Trial, p: int) -> list[list[RankCase]]:
     upstream = draw(trial, 2, length, 48)
     out, grads = differentiate(_block, whole, upstream)
     residual = "A residual starts from its norm's output. It must start from the norm's input."
-    mistakes: list[tuple[dict[str, Any], str]] = [
-        ({"bias_count": p}, "A row-parallel layer's bias was added before the sum."),
-        ({"bias_count": 0}, "The row-parallel layers' biases are missing."),
-        ({"gelu": "none"}, 'That is the exact GELU. The block uses approximate="tanh".'),
-        *[({"from_norm": at}, residual) for at in [(True, False), (False, True), (True, True)]],
-    ]
-    wrong = [(_block(**settings, **whole), advice) for settings, advice in mistakes]
+    mistakes: dict[str, list[dict[str, Any]]] = {
+        "A row-parallel layer's bias was added before the sum.": [{"bias_count": p}],
+        "The row-parallel layers' biases are missing.": [{"bias_count": 0}],
+        'That is the exact GELU. The block uses approximate="tanh".': [{"gelu": "none"}],
+        residual: [{"from_norm": at} for at in [(True, False), (False, True), (True, True)]],
+    }
+    wrong = {why: [_block(**way, **whole) for way in ways] for why, ways in mistakes.items()}
     summed = "It is summed over the ranks already. Leave each rank's partial sum as it is."
     parts = []
     for rank in range(p):
         own_out, own_upstream = (t.chunk(p, 1)[rank] for t in (out, upstream))
         wanted = {name: g for name, g in _cut_block(grads, rank, p).items() if name not in WHOLE}
-        known = {name: [(p * grads[name], summed)] for name in WHOLE}
-        known["the output"] = [(value.chunk(p, 1)[rank], advice) for value, advice in wrong]
+        known = {name: {summed: [p * grads[name]]} for name in WHOLE}
+        known["the output"] = {why: [t.chunk(p, 1)[rank] for t in wrong[why]] for why in wrong}
         args, budget = _cut_block(whole, rank, p), 10 * _gather_bytes(out, p)
         found = {"the output": own_out}
         case, totals = f"{length} tokens", {name: grads[name] for name in WHOLE}
@@ -234,7 +230,7 @@ def saves_its_share(trial: Trial) -> None:
             "gathered input?"
         )
         gathers_again = seen.trace.bytes_sent[seen.rank] >= 0.95 * seen.part.budget
-        expect(
+        expect_memory(
             units <= 1.05 * 16 / seen.ranks,
             f"{seen.where}: it saves {units:.2f} units, and 16/p is {16 / seen.ranks:.2f}."
             + ("" if gathers_again else hint),
@@ -265,35 +261,29 @@ def _finished(trial: Trial, *, group: RankGroup) -> Any:
     p, h = group.size, trial.vary(12, 18, 24)
     grads = [_cut_block(_weights(trial, h), rank, p) for rank in range(p)]
     run = trial.launch_group(_finish, Own(grads, group.members), group=group, travels=4 * h)
+    complete = "This shard was applied to every token, so its gradient was complete already."
+    unchanged = "It is unchanged. It is applied outside the regions, to this rank's tokens only."
+    mean = "That is the mean. The ranks have different tokens, so add their gradients."
     for rank, own in zip(group.members, grads):
         for name, before in own.items():
             got, total = run.results[rank].get(name), torch.stack([g[name] for g in grads]).sum(0)
-            hint = ""
-            if name not in WHOLE:
-                hint = (
-                    "This shard was applied to every token, so its gradient was complete already."
-                )
-            elif same(got, before):
-                hint = (
-                    "It is unchanged. It is applied outside the regions, to this rank's tokens "
-                    "only."
-                )
-            elif same(got, total / p):
-                hint = "That is the mean. The ranks have different tokens, so add their gradients."
             what = f"{group}: rank {rank}'s gradient of {name}"
-            expect_close(got, total if name in WHOLE else before, what, hint)
+            if name in WHOLE:
+                expect_close(got, total, what, diagnose({unchanged: before, mean: total / p}))
+            else:
+                expect_close(got, before, what, complete)
     return run
 
 
 @finish.criterion("completes the partial gradients and no others", points=3)
 def completes(trial: Trial) -> None:
-    _finished(trial, group=RankGroup(ranks=3))
-    _finished(trial, group=RankGroup(ranks=3, members=(1, 2)))
+    _finished(trial, group=THREE)
+    _finished(trial, group=SUBGROUP)
 
 
 @finish.criterion("one small collective", points=1, after=completes)
 def one_message(trial: Trial) -> None:
-    calls = _finished(trial, group=RankGroup(ranks=3)).trace.calls[0]
+    calls = _finished(trial, group=THREE).trace.calls[0]
     expect(len(calls) == 1, f"Rank 0 made {len(calls)} calls. Join the gradients into one buffer.")
     needed = len(WHOLE) * trial.vary(12, 18, 24)
     expect(calls[0].numel <= needed, f"It sends {calls[0].numel} numbers; {needed} are enough.")

@@ -7,14 +7,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from shardgrade.criteria import Check, Criterion
-from shardgrade.exercises.common import MESSAGES, Answer
-from shardgrade.exercises.sliced import Bench, RankCase, Seen, differentiate, draw, same
-from shardgrade.expect import expect, expect_close
+from shardgrade.exercises.common import (
+    MESSAGES,
+    Answer,
+    Mistakes,
+    diagnose,
+    is_sequence,
+)
+from shardgrade.exercises.matmuls import MarkProducts, products_of
+from shardgrade.exercises.sliced import Bench, RankCase, Seen, differentiate, draw
+from shardgrade.expect import expect, expect_close, expect_memory
 from shardgrade.trial import RankGroup, Trial
-from shardlab.trace import span
 
 LESSON = "12_context_parallel"
 FORBIDDEN = ["torch.distributed.tensor.experimental"]
@@ -43,8 +48,12 @@ def _expect_merged(trial: Trial, sharpness: float, visible: Tensor, shift: float
 
     parts = [*attend(visible & first), *attend(visible & ~first)]
     got, untouched = trial.launch(_merge, parts, ranks=1).results[0]
-    expect(isinstance(got, (tuple, list)) and len(got) == 2, "Return the pair (out, lse).")
+    expect(is_sequence(got, 2), "Return the pair (out, lse).")
     expect(untouched, "An input was changed. Make new tensors.")
+    larger = "That is the larger LSE. Add the two denominators, with logaddexp."
+    unweighted = "Weight each output by its share of the two denominators, which are exp(lse)."
+    total = parts[0] + parts[2]
+    mistakes: Mistakes = {larger: parts[1].maximum(parts[3]), unweighted: [total, total / 2]}
 
     def hint(expected: Tensor, value: Tensor) -> str:
         if sharpness > 1 or shift:
@@ -52,11 +61,7 @@ def _expect_merged(trial: Trial, sharpness: float, visible: Tensor, shift: float
                 return "An exponential overflowed or became zero. Exponentiate only differences."
         elif not visible.all() and value.isnan().any():
             return "A fully masked query gives -inf - (-inf), which is NaN."
-        if same(value, torch.maximum(parts[1], parts[3])):
-            return "That is the larger LSE. Add the two denominators, with logaddexp."
-        if same(value, parts[0] + parts[2]) or same(value, (parts[0] + parts[2]) / 2):
-            return "Weight each output by its share of the two denominators, which are exp(lse)."
-        return ""
+        return diagnose(mistakes, rtol=1e-4)(value)
 
     for name, value, expected in zip(("out", "lse"), got, attend(visible)):
         expect_close(value, expected, name, partial(hint, expected))
@@ -109,13 +114,12 @@ def _forward_cases(trial: Trial, p: int) -> list[list[RankCase]]:
         parts = []
         for rank, own in enumerate(positions):
             args = _tokens(own, q=q, k=k, v=v) | {"positions": positions}
-            known = {"out": [(alone[:, :, own], "That is attention to this rank's own keys only.")]}
+            wrong = {"That is attention to this rank's own keys only.": [alone[:, :, own]]}
             the_other_way = positions[(2 * rank - torch.arange(p)) % p]
-            for labels in (the_other_way, own.expand(p, -1)):
-                value, _ = _attend(args["q"], k, v, _mislabelled(positions, own, labels))
-                known["out"].append((value, wrong_positions))
+            masks = [_mislabelled(positions, own, at) for at in (the_other_way, own.expand(p, -1))]
+            wrong[wrong_positions] = [_attend(args["q"], k, v, mask)[0] for mask in masks]
             outputs, budget = _tokens(own, out=out, lse=lse), (p - 1) * 2 * args["k"].nbytes
-            parts.append(RankCase(layout, args, outputs, budget=budget, mistakes=known))
+            parts.append(RankCase(layout, args, outputs, budget=budget, mistakes={"out": wrong}))
         cases.append(parts)
     return cases
 
@@ -138,27 +142,15 @@ def _backward_cases(trial: Trial, p: int) -> list[list[RankCase]]:
                 for r in (rank, (rank - 1) % p)
             )
             neighbour = dk[:, :, positions[(rank + 1) % p]]
-            known = {"dk": [(neighbour, one_hop_short), (stayed, never_sent), (last, overwritten)]}
+            known = {"dk": {one_hop_short: neighbour, never_sent: stayed, overwritten: last}}
             outputs, budget = _tokens(own, dq=dq, dk=dk, dv=dv), (2 * p - 1) * 2 * args["k"].nbytes
             parts.append(RankCase(layout, args, outputs, budget=budget, mistakes=known))
         cases.append(parts)
     return cases
 
 
-class _MarkProducts(TorchFunctionMode):
-    """Puts a span round each matrix product, whatever the answer calls to attend."""
-
-    NAMES = {"matmul", "__matmul__", "bmm", "baddbmm", "einsum", "scaled_dot_product_attention"}
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") not in self.NAMES:
-            return func(*args, **(kwargs or {}))
-        with span("product"):
-            return func(*args, **(kwargs or {}))
-
-
 def _marking_products(answer: Answer, args: dict[str, Any], group: Any) -> Any:
-    with _MarkProducts():
+    with MarkProducts():
         return answer(*args.values(), group)
 
 
@@ -170,7 +162,7 @@ def _flat_memory(bench: Bench, *, after: Criterion) -> None:
                 seen.expect_outputs("It is right on 2 and 3 ranks, but not on more.")
             (case,) = (s for s in seen.run.trace.spans[seen.rank] if s.name == seen.span)
             peaks.append((case.peak_memory - case.memory_before) / (2 * seen.part.args["k"].nbytes))
-        expect(
+        expect_memory(
             peaks[1] < peaks[0] + 0.5,
             f"With the same shard, the peak is {peaks[0]:.1f} KV shards on 4 ranks and "
             f"{peaks[1]:.1f} on 6.\nDo you keep the KV shards, or their results, after their "
@@ -207,10 +199,10 @@ def overlaps(trial: Trial) -> None:
         positions = seen.part.args["positions"]
         if positions.amin(1).max() > positions[seen.rank].max():
             continue  # some block is all in this rank's future, and an answer may skip it
-        products = [s for s in seen.trace.spans[seen.rank] if s.name == "product"]
+        products = [start for start, _ in products_of(seen.trace, seen.rank)]
         for call in seen.trace.calls[seen.rank]:
             expect(
-                call.kind != "recv" or any(call.start <= s.start <= call.end for s in products),
+                call.kind != "recv" or any(call.start <= start <= call.end for start in products),
                 f"{seen.where}: nothing was computed between posting a receive and waiting for it. "
                 "Call pass_on, then attend, and only then wait.",
             )
@@ -297,15 +289,10 @@ def _shares(trial: Trial, test: Callable[..., None]) -> None:
 def sees(trial: Trial) -> None:
     def test(case: str, own: Tensor, text: Tensor, *found: Any) -> None:
         *_, tokens, positions = found
-        hint = ""
-        if same(tokens, text[:, own[:-1]]):
-            hint = (
-                "Every one of this rank's positions is an input. Make the targets first, and "
-                "then shard."
-            )
+        advice = "Every one of this rank's positions is an input. "
+        hint = diagnose({f"{advice}Make the targets first, and then shard.": text[:, own[:-1]]})
         expect_close(tokens, text[:, own], f"{case}: the model's tokens", hint)
-        counts_from_zero = same(positions, torch.arange(len(own)))
-        hint = "A shard does not start at position 0." if counts_from_zero else ""
+        hint = diagnose({"A shard does not start at position 0.": torch.arange(len(own))})
         expect_close(positions, own, f"{case}: the model's positions", hint)
 
     _shares(trial, test)
@@ -313,6 +300,9 @@ def sees(trial: Trial) -> None:
 
 @share.criterion("the shares add up to the mean loss", points=2, after=sees)
 def adds_up(trial: Trial) -> None:
+    next_token = "A token's target is the next token of the text, even if another rank holds it."
+    divisor = "Divide this rank's sum by the number of targets on all ranks."
+
     def test(case: str, own: Tensor, text: Tensor, logits: Tensor, found: Any, *_: Any) -> None:
         (loss, differentiable), count = found, text[:, 1:].numel()
 
@@ -320,15 +310,11 @@ def adds_up(trial: Trial) -> None:
             return F.cross_entropy(logits.mT, targets, reduction="sum")
 
         right, mine = total(text[:, own + 1]), text[:, own]
-        hint = ""
-        if any(same(loss, total(targets) / count) for targets in (mine, mine.roll(-1, 1))):
-            hint = (
-                "A token's target is the next token of the text, even if another rank holds "
-                "that token."
-            )
-        elif any(same(loss, right / n) for n in range(1, 2 * text.numel())):
-            hint = "Divide this rank's sum by the number of targets on all ranks."
-        expect_close(loss, right / count, f"{case}: the share", hint)
+        mistakes = {
+            next_token: [total(targets) / count for targets in (mine, mine.roll(-1, 1))],
+            divisor: [right / n for n in range(1, 2 * text.numel())],
+        }
+        expect_close(loss, right / count, f"{case}: the share", diagnose(mistakes, rtol=1e-4))
         expect(
             differentiable,
             f"{case}: the share has the right value, but backward cannot start from it. Return a "

@@ -10,7 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.common import Answer
+from shardgrade.exercises.common import (
+    Answer,
+    diagnose,
+    is_sequence,
+)
 from shardgrade.exercises.sliced import (
     TORCHS_LAYERS,
     TORCHS_OWN,
@@ -18,7 +22,6 @@ from shardgrade.exercises.sliced import (
     RankCase,
     differentiate,
     draw,
-    same,
 )
 from shardgrade.expect import expect, expect_close
 from shardgrade.trial import Own, Trial
@@ -31,7 +34,7 @@ router = Check(name="route", lesson=LESSON, forbid=["shardlab.model.moe"])
 def _route(answer: Answer, x: Tensor, weight: Tensor, top_k: int) -> Any:
     leaves = x.requires_grad_(), weight.requires_grad_()
     found = answer(*leaves, top_k)
-    if not (isinstance(found, (tuple, list)) and len(found) == 3):
+    if not (is_sequence(found, 3)):
         return None
 
     def gradients(value: Any) -> Any:
@@ -64,23 +67,18 @@ def _routings(trial: Trial) -> Iterator[tuple[str, Any, Any]]:
 def routes(trial: Trial) -> None:
     for case, got, (gates, chosen, *_) in _routings(trial):
         expect_close(got[1], chosen, f"{case}: chosen", "The most probable expert comes first.")
-        hint = "A gate is the expert's probability."
-        if same(got[0], gates / gates.sum(-1, keepdim=True)):
-            hint = "These add up to 1. Take the softmax over all the experts, before choosing."
+        advice = "These add up to 1. Take the softmax over all the experts, before choosing."
+        normalized = gates / gates.sum(-1, keepdim=True)
+        hint = diagnose({advice: normalized}, "A gate is the expert's probability.")
         expect_close(got[0], gates, f"{case}: gates", hint)
 
 
 @router.criterion("the auxiliary loss", points=1, after=routes)
 def balances(trial: Trial) -> None:
+    rule = "It is E times the sum, over experts, of share of the assignments × mean probability."
+    by_t = "That is top_k times too large. Divide each load by the T * k assignments, and not by T."
     for case, got, (_, chosen, balance, *_) in _routings(trial):
-        hint = (
-            "It is E times the sum, over experts, of share of the assignments × mean probability."
-        )
-        if same(got[2], balance * chosen.size(1)):
-            hint = (
-                "That is top_k times too large. Divide each load by the T * k assignments, and "
-                "not by T."
-            )
+        hint = diagnose({by_t: balance * chosen.size(1)}, rule)
         expect_close(got[2], balance, f"{case}: balance", hint)
 
 
@@ -195,10 +193,10 @@ def _layer_cases(trial: Trial, p: int) -> list[list[RankCase]]:
             travelling = int(((home == rank) != (chosen // own == rank)).sum())
             # Beside its h numbers, each row may carry two more, such as its expert and its gate.
             budget = 8 * (2 * travelling * (h + 2) + p * p * own)
-            known = {"the output": [(ungated[mine], "The gates were not applied.")]}
+            known = {"the output": {"The gates were not applied.": ungated[mine]}}
             outputs = {"the output": out[mine]}
             part = RankCase(case, args, outputs, upstream[mine], wanted, budget, known)
-            part.diagnose = partial(_mixed_up, chosen, whole, mine)
+            part.explain = partial(_mixed_up, chosen, whole, mine)
             parts.append(part)
         cases.append(parts)
     return cases
@@ -249,8 +247,7 @@ def _expect_within(trial: Trial, limit: float) -> None:
     results = []
     for (loads, ranks), placement in zip(cases, trial.call(cases)):
         case, each = f"{len(loads)} experts on {ranks} ranks", len(loads) // ranks
-        is_lists = isinstance(placement, (list, tuple)) and len(placement) == ranks
-        is_lists = is_lists and all(isinstance(own, (list, tuple)) for own in placement)
+        is_lists = is_sequence(placement, ranks, of=(list, tuple))
         expect(is_lists, f"{case}: return a list of {ranks} lists of experts.")
         held = [expert for own in placement for expert in own]
         once = all(isinstance(e, int) for e in held) and sorted(held) == list(range(len(loads)))
@@ -298,23 +295,23 @@ def _expect_averaged(trial: Trial, *, ranks: int, size: int, missing: bool = Fal
     if missing:
         case += ", one gradient None"
     run = trial.launch(_average, size, Own(given), ranks=ranks, case=case, travels=grads[0].nbytes)
+    too_large = (
+        f"It is too large by a factor of {size}, the size of the EP group: one replica's gradient "
+        "already adds up that many ranks' losses."
+    )
+    mixed = "That is the mean over all ranks, which mixes different experts."
+    divisor = "The sum is right. Divide it by the number of losses in the mean."
     for rank, found in enumerate(run.results):
         for index, got in enumerate(found):
-            kind, total = "shared", grads[:, index].sum(0)
-            hint = "Replicated weights are averaged over all ranks."
-            if index >= 2:
-                kind, total = "expert", grads[rank % size :: size, index].sum(0)
-                hint = ""
-                if same(got, total / ranks * size):
-                    hint = (
-                        f"It is too large by a factor of {size}, the size of the EP group: one "
-                        "replica's gradient already adds up that many ranks' losses."
-                    )
-                elif same(got, grads[:, index].mean(0)):
-                    hint = "That is the mean over all ranks, which mixes different experts."
-                elif any(same(got, total / n) for n in range(1, 17)):
-                    hint = "The sum is right. Divide it by the number of losses in the mean."
-            expect_close(got, total / ranks, f"{case}: rank {rank}'s {kind} gradient", hint)
+            what, mean = f"{case}: rank {rank}'s", grads[:, index].mean(0)
+            if index < 2:
+                advice = "Replicated weights are averaged over all ranks."
+                expect_close(got, mean, f"{what} shared gradient", advice)
+            else:
+                total = grads[rank % size :: size, index].sum(0)
+                mistakes = {too_large: [total / ranks * size], mixed: [mean]}
+                mistakes[divisor] = [total / n for n in range(1, 17)]
+                expect_close(got, total / ranks, f"{what} expert gradient", diagnose(mistakes))
 
 
 @averaging.criterion("the gradients of the mean loss", points=3)

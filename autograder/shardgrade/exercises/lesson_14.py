@@ -10,8 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.common import Answer, diagnose
-from shardgrade.expect import Failure, expect, expect_close
+from shardgrade.exercises.common import (
+    FOUR,
+    ONE,
+    SUBGROUP,
+    THREE,
+    TWO,
+    Answer,
+    diagnose,
+    is_sequence,
+)
+from shardgrade.expect import Failure, expect, expect_close, expect_memory
 from shardgrade.trial import Own, RankGroup, Trial
 from shardlab.ranks import Run
 from shardlab.trace import Span, span
@@ -22,8 +31,6 @@ BUILT_IN = [
     "torch.distributed.optim.zero_redundancy_optimizer",
     "torch.nn.parallel.DistributedDataParallel",
 ]
-ONE, TWO, THREE, FOUR = (RankGroup(ranks=ranks) for ranks in (1, 2, 3, 4))
-SUBGROUP = RankGroup(ranks=3, members=(1, 2))
 
 
 def _launch(
@@ -72,7 +79,7 @@ def _expect_costs(trial: Trial, part: int, several: bool, hints: list[str]) -> N
     cases = [(p, n, stage, m) for m in (1, many) for p, n in sizes for stage in range(4)]
     for case, got in zip(cases, trial.call(cases)):
         p, n, stage, m = case
-        is_pair = isinstance(got, (tuple, list)) and len(got) == 2
+        is_pair = is_sequence(got, 2)
         expect(is_pair, f"zero_costs{case} is {repr(got)[:60]}, not a pair (held, sent).")
         held = p * (16, 4 + 12 / n, 2 + 14 / n, 16 / n)[stage]
         sent = 4 * p * (n - 1) / n * (1, 1, (m + 1) / 2, 3 * m / 2)[stage]
@@ -152,8 +159,7 @@ def _adam_hint(start: Tensor, slope: Tensor, members: Sequence[int], got: Tensor
     for place, rank in enumerate(members):
         mistakes[f"That comes from rank {rank}'s gradient alone."] = _adam(start, slope[:, place])
     # As strict as the criterion: under Adam, a mistake may give almost the right weights.
-    known = (text for text, it in mistakes.items() if got.double().allclose(it, 1e-4, 1e-4))
-    return next(known, "")
+    return diagnose(mistakes, rtol=1e-4, atol=1e-4)(got)
 
 
 def _expect_adam(trial: Trial, *, group: RankGroup, shapes: list[tuple[int, ...]]) -> Run:
@@ -192,7 +198,7 @@ def adam_memory(trial: Trial) -> None:
     count = sum(torch.Size(shape).numel() for shape in _EVEN)
     for rank, whole in enumerate(_spans(_expect_adam(trial, group=FOUR, shapes=_EVEN), "run")):
         extra = (whole.memory_after - whole.memory_before) / count - 4
-        expect(
+        expect_memory(
             extra <= 1.1 * 16 / 4,  # moments, a copy of the shard, and its gradient
             f"4 ranks: besides weights and gradients, rank {rank} keeps {extra:.1f} bytes per "
             "parameter. An unsharded Adam keeps 8, and the limit is 4.\nAre the moments for "
@@ -286,7 +292,7 @@ def two_backwards(trial: Trial) -> None:
 def gradient_memory(trial: Trial) -> None:
     run, nbytes = _expect_reduced(trial, group=FOUR, microbatches=1)
     share = max(s.peak_memory - s.memory_before for s in _spans(run, "all")) / nbytes
-    expect(
+    expect_memory(
         share < 0.9,
         f"4 ranks: the peak is {share:.2f} times the full gradient. It should be a little "
         "over 0.25.\nFree each gradient in its hook, and keep no view of a full gradient.",
@@ -332,8 +338,7 @@ def _expect_clipped(trial: Trial, *, group: RankGroup, fractions: list[float]) -
             what = f"{group}, a limit of {part} times the norm"
             if not isinstance(got, float):
                 raise Failure(f"{what}: return the norm as a float, not {repr(got)[:60]}.")
-            hint = next((text for text, size in known.items() if abs(got / size - 1) < 1e-3), "")
-            expect_close(got, norm, f"{what}: the norm", hint)
+            expect_close(got, norm, f"{what}: the norm", diagnose(known))
             hint = "Scale in place, by limit / norm, and only if that factor is below 1."
             expect_close(clipped, own * min(1, part), f"{what}: a shard", hint)
     return run
@@ -409,7 +414,7 @@ def linear_gradients(trial: Trial) -> None:
                     "That is the local gradient. Include all ranks' tokens.": local,
                     "That is the local gradient / N. Include all ranks' tokens.": local / ranks,
                 }
-                hint = diagnose(mistakes, "")
+                hint = diagnose(mistakes)
                 expect_close(got, total / ranks, f"{group}: a shard's gradient", hint)
 
 
@@ -418,7 +423,7 @@ def linear_memory(trial: Trial) -> None:
     run, _, weights, _ = _run_linear(trial, group=FOUR)
     held = max(s.memory_after - s.memory_before for s in _spans(run, "forward"))
     share = held / _nbytes(weights)
-    expect(
+    expect_memory(
         share < 0.25,
         f"4 ranks: the forward pass leaves {share:.0%} of the full weights in memory.\n"
         "Save the shard, and all-gather again in the backward pass.",

@@ -10,7 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.common import Answer, diagnose
+from shardgrade.exercises.common import (
+    Answer,
+    diagnose,
+    is_sequence,
+)
 from shardgrade.exercises.sliced import TORCHS_LAYERS, Bench, RankCase, Seen, differentiate, draw
 from shardgrade.expect import Failure, expect, expect_close
 from shardgrade.trial import Own, RankGroup, Trial
@@ -83,7 +87,7 @@ def has_its_rows(trial: Trial) -> None:
         in_turn = (
             "The KV heads alternate between the ranks, but consecutive query heads share a KV head."
         )
-        hint = diagnose({in_turn: case.pieces[case.rank % len(case.pieces)]}, "")
+        hint = diagnose({in_turn: case.pieces[case.rank % len(case.pieces)]})
         expect_close(case.found["weight"], case.piece, f"{case.where}: the weight", hint)
         expect(
             case.found["kept"] == case.piece.nbytes,
@@ -95,16 +99,14 @@ def has_its_rows(trial: Trial) -> None:
 def has_the_gradient(trial: Trial) -> None:
     for case in _key_cases(trial, travels=40):  # the smallest head's gradient, in float32
         total = case.terms[case.holders].sum(0)
+        own, mean = case.terms[case.rank], total / len(case.holders)
         mistakes = {
-            "That is only this rank's partial sum. Add those of the other replicas.": case.terms[
-                case.rank
-            ],
-            "That is the mean of the replicas' gradients. Add them instead.": total
-            / len(case.holders),
+            "That is only this rank's partial sum. Add those of the other replicas.": own,
+            "That is the mean of the replicas' gradients. Add them instead.": mean,
             "That adds the gradients of different heads.": case.terms.sum(0),
         }
         what = f"{case.where}: the gradient"
-        expect_close(case.found["grad"], total, what, diagnose(mistakes, ""))
+        expect_close(case.found["grad"], total, what, diagnose(mistakes))
 
 
 @key_heads.criterion(
@@ -135,13 +137,13 @@ def _recut_cases(trial: Trial, p: int) -> list[list[RankCase]]:
     blocks, parts = stacked.split(n), []
     for rank, piece in enumerate(stacked.chunk(p)):
         gate, up = blocks[rank], blocks[p + rank]
-        known = [
-            (piece, "That is the input, unchanged."),
-            (torch.cat([up, gate]), "The chunks are right, but the gate must come first."),
-        ]
+        known = {
+            "That is the input, unchanged.": piece,
+            "The chunks are right, but the gate must come first.": torch.cat([up, gate]),
+        }
         outputs, mistakes = {"the result": torch.cat([gate, up])}, {"the result": known}
         part = RankCase(f"n = {n}", {"piece": piece}, outputs, None, {}, piece.nbytes, mistakes)
-        part.diagnose = partial(_name_blocks, blocks)
+        part.explain = partial(_name_blocks, blocks)
         parts.append(part)
     return [parts]
 
@@ -161,14 +163,9 @@ def _name_blocks(blocks: tuple[Tensor, ...], got: Tensor) -> str:
 recut = Bench(
     exercise=Check(name="recut_gate_up", lesson=LESSON, forbid=TORCHS_LAYERS), cases=_recut_cases
 )
-
-
-@recut.exercise.criterion("on 2, 3, 4 and 5 ranks", points=2)
-def recuts(trial: Trial) -> None:
-    for seen in recut.seen(trial, [RankGroup(ranks=ranks) for ranks in range(2, 6)]):
-        seen.expect_outputs()
-
-
+recuts = recut.values(
+    "on 2, 3, 4 and 5 ranks", points=2, groups=[RankGroup(ranks=ranks) for ranks in range(2, 6)]
+)
 recut.subgroups(points=1, after=recuts)
 recut.bytes_sent(points=3, after=recuts, advice="Each chunk has one receiver.")
 recut.exercise.safe_on_nccl(points=1, after=recuts)
@@ -210,24 +207,19 @@ def _rope_cases(trial: Trial, is_packed: bool) -> list[list[RankCase]]:
         out, grads = differentiate(turn, {"x": x}, upstream)
         in_shard = documents[:, own]
         starts_in_shard = own[torch.searchsorted(in_shard, in_shard)]
+        local = _positions(in_shard)
         wrong_positions = {
             "The tokens are counted from 0, as if they were consecutive.": torch.arange(len(own)),
             "The positions do not start again with each document.": own,
-            "Those are positions within the shard, which has only parts of documents.": _positions(
-                in_shard
-            ),
+            "Those are positions within the shard, which has only parts of documents.": local,
             "A document is taken to begin at its first token in this shard.": own - starts_in_shard,
             "Every sequence uses the first sequence's positions.": positions[0],
             "The rotation is in the wrong direction.": -positions,
         }
-        known = [(_turn(x, wrong, base), why) for why, wrong in wrong_positions.items()]
-        known.append(
-            (
-                turn(x, pairs="neighbours"),
-                "That pairs neighboring elements. Pair element i with i + d/2.",
-            )
-        )
-        known.append((_turn(x, positions, 10_000), "That is for a base of 10,000, and not `base`."))
+        known = {why: _turn(x, wrong, base) for why, wrong in wrong_positions.items()}
+        adjacent = turn(x, pairs="neighbours")
+        known["That pairs neighboring elements. Pair element i with i + d/2."] = adjacent
+        known["That is for a base of 10,000, and not `base`."] = _turn(x, positions, 10_000)
         args = {"x": x, "documents": documents, "own": own, "base": base}
         case, mistakes = f"zigzag shard {rank} of 3", {"the result": known}
         cases.append([RankCase(case, args, {"the result": out}, upstream, grads, 0, mistakes)])
@@ -303,7 +295,7 @@ def _attention_case(trial: Trial, name: str, places: Tensor, keys: int) -> list[
     for own in places:
         args: dict[str, Any] = {n: tensor[:, :, own] for n, tensor in whole.items()}
         args |= {"documents": documents, "places": places}
-        known = {"the output": [(value[:, :, own], why) for why, value in wrong.items()]}
+        known = {"the output": {why: value[:, :, own] for why, value in wrong.items()}}
         own_grads = {n: grad[:, :, own] for n, grad in grads.items()}
         outputs = {"the output": out[:, :, own]}
         parts.append(RankCase(name, args, outputs, upstream[:, :, own], own_grads, budget, known))
@@ -345,8 +337,7 @@ def _rows(trial: Trial) -> Iterator[tuple[str, Conversations, Tensor, Tensor, Te
     cases = [(chats[:1], 7), (chats, needed), (chats, needed + 3)]
     for (given, length), got in zip(cases, trial.call(cases)):
         where = f"pack_row({given}, {length})"
-        is_three = isinstance(got, (tuple, list)) and len(got) == 3
-        expect(is_three, f"{where} must return (tokens, targets, documents).")
+        expect(is_sequence(got, 3), f"{where} must return (tokens, targets, documents).")
         for name, row in zip(("tokens", "targets", "documents"), got):
             fits = isinstance(row, Tensor) and (row.dtype, row.shape) == (torch.int64, (length,))
             expect(fits, f"{where}: `{name}` is not an int64 tensor of shape ({length},).")

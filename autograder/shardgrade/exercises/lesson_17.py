@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.common import Answer, diagnose
+from shardgrade.exercises.common import Answer, diagnose, mark
 from shardgrade.exercises.traffic import bytes_leaving, exposed
-from shardgrade.expect import expect, expect_close
+from shardgrade.expect import expect, expect_close, expect_memory
 from shardgrade.trial import Own, RankGroup, Trial
 from shardlab.ranks import Run
 from shardlab.trace import Trace, live_bytes, span
@@ -34,14 +34,10 @@ class _MarkingLayer(nn.Module):
         self.weight = nn.Parameter(weight.clone())
 
     def forward(self, x: Tensor) -> Tensor:
-        def mark(_: object = None) -> None:
-            with span("computes"):
-                pass
-
-        mark()
+        mark("computes")
         hidden = x @ self.weight if x.is_floating_point() else F.embedding(x, self.weight)
         if hidden.requires_grad:
-            hidden.register_hook(mark)
+            hidden.register_hook(lambda _: mark("computes"))
         return hidden.tanh()
 
 
@@ -150,9 +146,8 @@ class _TwoSteps:
                 )
                 expect(
                     not found["whole"],
-                    f"{where}: units {found['whole']} still have their full weights, so the "
-                    "next step "
-                    "would use their old weights.",
+                    f"{where}: units {found['whole']} still have their full weights, so the next "
+                    "step would use their old weights.",
                 )
             weights = weights - RATE * grads.mean(0)
 
@@ -176,9 +171,7 @@ class _TwoSteps:
                 grad.shape == expected.shape,
                 f"{where}: unit {i} is not sharded over {self.shards} ranks.",
             )
-            hint = diagnose(
-                {why: self._shard(each[i], place) for why, each in mistakes.items()}, ""
-            )
+            hint = diagnose({why: self._shard(each[i], place) for why, each in mistakes.items()})
             expect_close(grad, expected, f"{where}: the gradient of unit {i}'s shard", hint)
 
     def expect_passes(self, keep: Keep | None, most: int) -> None:
@@ -194,7 +187,7 @@ class _TwoSteps:
         before = self.run.results[rank][self.keeps.index(keep)][0]["before"]
         gained = self.first_step(keep).peak_memory[rank] - before
         layers = (gained - self.weights.nbytes / self.shards) / layer
-        expect(
+        expect_memory(
             layers < MOST_LAYERS + 1,  # one for the activations
             f"{self.name(keep)}: at its peak a rank holds {layers:.0f} full buffers besides its "
             f"shards, and {MOST_LAYERS} are allowed.\nFull weights stay until `free`, and full "
@@ -318,7 +311,7 @@ def frees(trial: Trial) -> None:
     run, weights, _, _ = _evaluations(trial)
     for rank, spans in enumerate(run.trace.spans):
         held = max(s.peak_memory - s.memory_before for s in spans) / weights[0].nbytes
-        expect(held < 3.5, f"Rank {rank} holds {held:.0f} full units at one time.")
+        expect_memory(held < 3.5, f"Rank {rank} holds {held:.0f} full units at one time.")
 
 
 accumulating = Check(name="AccumulatingFSDP", lesson=LESSON, forbid=BUILT_IN)
@@ -391,7 +384,7 @@ def _expect_sums(trial: Trial, nodes: int, per_node: int, shapes: list[tuple[int
             "That is the sum of this node alone.": each.split(per_node)[rank // per_node].sum(0),
         }
         what = f"{where}, shape {tuple(each.shape[1:])}: rank {rank}'s tensor"
-        expect_close(run.results[rank][number], each.sum(0), what, diagnose(mistakes, ""))
+        expect_close(run.results[rank][number], each.sum(0), what, diagnose(mistakes))
 
 
 def _even_shapes(trial: Trial) -> list[tuple[int, ...]]:
@@ -430,7 +423,7 @@ def crosses_little(trial: Trial) -> None:
 
 hierarchical.safe_on_nccl(points=1, after=crosses_little)
 
-hsdp = Check(name="HSDP", lesson=LESSON, forbid=BUILT_IN, tells_of_copies=False)
+hsdp = Check(name="HSDP", lesson=LESSON, forbid=BUILT_IN)
 
 
 def _on_nodes(trial: Trial) -> Iterator[_TwoSteps]:

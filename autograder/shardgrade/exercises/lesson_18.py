@@ -10,8 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.common import MESSAGES, Answer, diagnose
-from shardgrade.exercises.products import MarkProducts, products_of
+from shardgrade.exercises.common import (
+    FOUR,
+    MESSAGES,
+    THREE,
+    TWO,
+    Answer,
+    diagnose,
+    is_sequence,
+)
+from shardgrade.exercises.matmuls import MarkProducts, products_of
 from shardgrade.exercises.sliced import Bench, RankCase, differentiate, draw
 from shardgrade.exercises.traffic import exposed
 from shardgrade.expect import expect, expect_close
@@ -20,7 +28,7 @@ from shardlab.ranks import Run
 from shardlab.trace import span
 
 LESSON = "18_overlap"
-RINGS = RankGroup(ranks=2), RankGroup(ranks=3), RankGroup(ranks=4)
+RINGS = TWO, THREE, FOUR
 SUBGROUP = RankGroup(ranks=4, members=(0, 2, 3))
 
 
@@ -38,13 +46,8 @@ def _product_cases(trial: Trial, p: int) -> list[list[RankCase]]:
         blocks, parts = draw(trial, p, trial.vary(4, 3, 6), 5), []
         for rank, weight in enumerate(draw(trial, p, 7, 5)):
             products, hops = F.linear(blocks, weight), torch.arange(p)
-            known = [
-                (
-                    products[(rank + way * hops) % p].flatten(0, 1),
-                    "The results are in order of arrival, and not in order of rank.",
-                )
-                for way in (1, -1)
-            ]
+            arrivals = [products[(rank + way * hops) % p].flatten(0, 1) for way in (1, -1)]
+            known = {"The results are in order of arrival, and not in order of rank.": arrivals}
             args = {"x": blocks[rank], "weight": weight, "is_strided": is_strided}
             outputs, budget = {"the result": products.flatten(0, 1)}, (p - 1) * blocks[0].nbytes
             parts.append(RankCase(name, args, outputs, None, {}, budget, {"the result": known}))
@@ -57,12 +60,7 @@ matmul = Bench(
     cases=_product_cases,
     adapt=_marking_products,
 )
-
-
-@matmul.exercise.criterion("on 2, 3 and 4 ranks", points=2)
-def multiplies(trial: Trial) -> None:
-    for seen in matmul.seen(trial, RINGS):
-        seen.expect_outputs()
+multiplies = matmul.values("on 2, 3 and 4 ranks", points=2, groups=RINGS)
 
 
 @matmul.exercise.criterion("a matmul runs during each message", points=3, after=multiplies)
@@ -129,13 +127,13 @@ def routes(trial: Trial) -> None:
         "That ignores the bias.": _top(scores),
         "The scores have been through the sigmoid already.": _top(scores.sigmoid() + bias),
     }
-    expect_close(chosen, right, "chosen", diagnose(choices, ""))
+    expect_close(chosen, right, "chosen", diagnose(choices))
     out, grads = differentiate(partial(_gates, chosen=right), {"scores": scores}, upstream)
     mistakes = {
         "The gates have the bias in them.": _gates(scores + bias, right),
         "A token's gates do not add up to 1.": scores.gather(1, right),
     }
-    expect_close(gates, out, "gates", diagnose(mistakes, ""))
+    expect_close(gates, out, "gates", diagnose(mistakes))
     expect_close(grad, grads["scores"], "the gradient of scores")
 
 
@@ -175,7 +173,7 @@ def _balancing(trial: Trial, group: RankGroup) -> tuple[Run, float, Tensor]:
 
 @router.criterion("the bias follows all the ranks' loads", points=3, after=routes)
 def balances(trial: Trial) -> None:
-    for group in RankGroup(ranks=3), SUBGROUP:
+    for group in THREE, SUBGROUP:
         run, speed, loads = _balancing(trial, group)
 
         def moved(loads: Tensor, speed: float = speed) -> Tensor:
@@ -200,7 +198,7 @@ def balances(trial: Trial) -> None:
 
 @router.criterion("one collective per step", points=1, after=balances)
 def talks_once(trial: Trial) -> None:
-    run, _, loads = _balancing(trial, RankGroup(ranks=3))
+    run, _, loads = _balancing(trial, THREE)
     calls = max(map(len, run.trace.calls))
     expect(calls <= len(loads), f"A rank makes {calls} calls in {len(loads)} steps.")
 
@@ -334,7 +332,7 @@ def _run_pair(answer: Answer, group: Any, xs: Tensor, weights: list[Tensor]) -> 
 
 def _pairs(trial: Trial) -> Iterator[tuple[str, RankGroup, Run, Tensor, int]]:
     """With the right results, by rank and microbatch, and the number of phases."""
-    for group, count in (RINGS[0], trial.vary(5, 4, 6)), (SUBGROUP, 2), (RINGS[0], 1):
+    for group, count in (TWO, trial.vary(5, 4, 6)), (SUBGROUP, 2), (TWO, 1):
         trial.rewind()
         p, where = group.size, f"{count} phase{'s' * (count > 1)} on {group}"
         xs, weights = (
@@ -356,10 +354,9 @@ def runs_both(trial: Trial) -> None:
     for where, group, run, results, _ in _pairs(trial):
         for rank, expected in zip(group.members, results):
             got = run.results[rank]
-            is_pair = isinstance(got, (list, tuple)) and len(got) == 2
-            expect(is_pair, f"{where}: return the two results, not {repr(got)[:60]}.")
+            expect(is_sequence(got, 2), f"{where}: return the two results, not {repr(got)[:60]}.")
             for number in range(2):
-                hint = diagnose({"That is the other microbatch's.": expected[1 - number]}, "")
+                hint = diagnose({"That is the other microbatch's.": expected[1 - number]})
                 what = f"{where}: rank {rank}'s result {number}"
                 expect_close(got[number], expected[number], what, hint)
 

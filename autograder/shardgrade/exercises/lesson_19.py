@@ -2,7 +2,6 @@
 
 import math
 import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import count
@@ -14,10 +13,10 @@ import torch.distributed as dist
 from torch import nn
 
 from shardgrade.criteria import Check
-from shardgrade.exercises import forged
-from shardgrade.exercises.common import Answer
-from shardgrade.exercises.forged import Collective, ProfiledJob, Record
-from shardgrade.exercises.kills import Killer
+from shardgrade.exercises import synthetic_traces
+from shardgrade.exercises.common import Answer, is_sequence
+from shardgrade.exercises.fault_injection import Killer, remove_shared_folder, shared_folder
+from shardgrade.exercises.synthetic_traces import Collective, ProfiledJob, Record
 from shardgrade.expect import Failure, expect, expect_close
 from shardgrade.trial import Trial
 
@@ -34,7 +33,7 @@ _LOOK_AT = (
 
 def _hang(trial: Trial, cause: str, shape: tuple[int, int], backend: str, change: Any) -> Hang:
     """`change` is the fields that differ; or else how many calls before its last the rank stops."""
-    members, rng = forged.mesh(*shape), trial.rng
+    members, rng = synthetic_traces.mesh(*shape), trial.rng
     ranks = range(shape[0] * shape[1])
     programs = {
         rank: [
@@ -51,7 +50,7 @@ def _hang(trial: Trial, cause: str, shape: tuple[int, int], backend: str, change
         programs[guilty][place] = programs[guilty][place]._replace(**change)
     else:
         del programs[guilty][-change:]
-    dumps = forged.dumps_of(programs, members, backend, rng)
+    dumps = synthetic_traces.dumps_of(programs, members, backend, rng)
     if cause == "dead":
         del dumps[guilty]
     if change == 1:  # only its column is left, and some of the others have gone home
@@ -70,7 +69,7 @@ def _expect_culprits(trial: Trial, kinds: list[tuple[str, Any]]) -> None:
             got is not None,
             f"{where}: your function finds no culprit.\n{_LOOK_AT[cause == 'different']}",
         )
-        is_pair = isinstance(got, (tuple, list)) and len(got) == 2 and isinstance(got[0], int)
+        is_pair = is_sequence(got, 2) and isinstance(got[0], int)
         expect(is_pair, f"{where}: {repr(got)[:60]} is not a pair (rank, cause).")
         entries = dumps.get(got[0], {"entries": []})["entries"]
         waits = not all(
@@ -106,15 +105,15 @@ def _gpu_profile(trial: Trial, kernels: int, overlap: bool) -> tuple[Record, int
     """With its exposed time, and all of its messages' time. Without `overlap`, one of each runs."""
     rng, events = trial.rng, []
     running = torch.zeros(2, 60 * kernels + 400, dtype=torch.bool)
-    for kind, name in enumerate((forged.PRODUCT, forged.ALL_REDUCE)):
+    for kind, name in enumerate((synthetic_traces.PRODUCT, synthetic_traces.ALL_REDUCE)):
         at = 100
         for _ in range(kernels):
             length = rng.randint(2, 200 if overlap and rng.random() < 0.1 else 30)
-            events += forged.kernel_events(name, 1e6 + at, length)
+            events += synthetic_traces.kernel_events(name, 1e6 + at, length)
             running[kind, at : at + length] = True
             at += rng.randint(1, 50) if overlap else length + rng.randint(1, 25)
     exposed, messages = int((running[1] & ~running[0]).sum()), int(running[1].sum())
-    return forged.profile(events, rng), exposed, messages
+    return synthetic_traces.profile(events, rng), exposed, messages
 
 
 def _expect_exposed(trial: Trial, kernels: int, overlap: bool) -> None:
@@ -127,7 +126,15 @@ def _expect_exposed(trial: Trial, kernels: int, overlap: bool) -> None:
 @exposure.criterion("one stream of each kind", points=2)
 def finds_exposed(trial: Trial) -> None:
     _expect_exposed(trial, 12, overlap=False)
-    (got,) = trial.call([(forged.profile(forged.kernel_events(forged.PRODUCT, 5, 9), trial.rng),)])
+    (got,) = trial.call(
+        [
+            (
+                synthetic_traces.profile(
+                    synthetic_traces.kernel_events(synthetic_traces.PRODUCT, 5, 9), trial.rng
+                ),
+            )
+        ]
+    )
     expect_close(got, 0, "With no NCCL kernel, the result")
 
 
@@ -200,9 +207,7 @@ def finds_none(trial: Trial) -> None:
     _expect_stragglers(trial, [*_jobs(trial, False, pauses=0), *_jobs(trial, False, pauses=1)])
 
 
-checkpoints = Check(
-    name="Checkpoints", lesson=LESSON, forbid=["shardlab.train"], seconds=40, tells_of_copies=False
-)
+checkpoints = Check(name="Checkpoints", lesson=LESSON, forbid=["shardlab.train"], seconds=40)
 
 
 class _SmallTraining:
@@ -247,9 +252,7 @@ class _Restarts:
 
     def __init__(self, answer: Answer, seed: int) -> None:
         self.answer, self.seed, self.killer = answer, seed, Killer()
-        shared = [tempfile.mkdtemp() if dist.get_rank() == 0 else ""]
-        dist.broadcast_object_list(shared)
-        self.root = Path(shared[0])
+        self.root = shared_folder()
         unbroken, self.truth = _SmallTraining(seed), {}
         while unbroken.step <= 14:
             self.truth[unbroken.step] = unbroken.state()
@@ -282,11 +285,6 @@ class _Restarts:
                 first = training.step // 2 % dist.get_world_size()  # each rank is quickest in turn
                 self.killer.run(partial(keeper.save, training), first)
 
-    def close(self) -> None:
-        dist.barrier()
-        if dist.get_rank() == 0:
-            shutil.rmtree(self.root)
-
 
 def _stop_and_resume(answer: Answer, seed: int) -> list[Any]:
     job, found = _Restarts(answer, seed), []
@@ -298,7 +296,7 @@ def _stop_and_resume(answer: Answer, seed: int) -> list[Any]:
         dist.barrier()
         if len(set(report["steps"])) == 1:
             job.run(keeper, training, last)
-    job.close()
+    remove_shared_folder(job.root)
     return found
 
 
@@ -314,9 +312,7 @@ def _kill_everywhere(answer: Answer, seed: int) -> list[Any]:
             training.advance()
             if not job.killer.run(partial(keeper.save, training), victim, point):
                 break
-            moments = [None] * dist.get_world_size()
-            dist.all_gather_object(moments, job.killer.moment)
-            story = f"Rank {victim} was killed {moments[victim]}, in the save of step 10."
+            story = f"{job.killer.describe_kill(victim)}, in the save of step 10."
             try:
                 keeper, training, first = job.start(folder)
                 if len(set(first["steps"])) == 1:
@@ -325,7 +321,7 @@ def _kill_everywhere(answer: Answer, seed: int) -> list[Any]:
             except Exception as error:
                 error.add_note(f"{story} This came afterwards.")
                 raise
-    job.close()
+    remove_shared_folder(job.root)
     return found
 
 
@@ -376,8 +372,7 @@ def _expect_intervals(
     for case, got in zip(cases, trial.call(cases)):
         step, save, restart, gpus, hours = case
         fail, where = 3600 * hours / gpus, f"best_interval{case}"
-        is_pair = isinstance(got, (tuple, list)) and len(got) == 2
-        expect(is_pair, f"{where} must return (steps, goodput), not {repr(got)[:60]}.")
+        expect(is_sequence(got, 2), f"{where} must return (steps, goodput), not {repr(got)[:60]}.")
         expect(
             isinstance(got[0], int) and got[0] >= 1,
             f"{where}: {got[0]!r} is not a whole number of steps, 1 or more.",

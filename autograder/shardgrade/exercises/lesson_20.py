@@ -7,17 +7,22 @@ import torch
 from torch import Tensor, nn
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.common import Answer, diagnose
-from shardgrade.exercises.products import MarkProducts, longest_chain, products_of
+from shardgrade.exercises.common import (
+    SUBGROUP,
+    THREE,
+    Answer,
+    diagnose,
+    is_sequence,
+)
+from shardgrade.exercises.matmuls import MarkProducts, longest_chain, products_of
 from shardgrade.exercises.sliced import draw
-from shardgrade.expect import Failure, expect, expect_close
+from shardgrade.expect import Failure, expect, expect_close, expect_memory
 from shardgrade.trial import Own, RankGroup, Trial
 from shardlab.ranks import Run
 from shardlab.trace import Trace, live_bytes, span
 
 LESSON = "20_beyond_adam"
 TORCHS_MUON = ["torch.optim._muon"]
-THREE, SUBGROUP = RankGroup(ranks=3), RankGroup(ranks=3, members=(1, 2))
 GROUPS = THREE, SUBGROUP, RankGroup(ranks=2, members=(1,))
 Shape = tuple[int, int]
 
@@ -126,7 +131,7 @@ def _assignments(trial: Trial) -> Iterator[tuple[str, float]]:
     results = trial.call(cases * 2)
     for (name, shapes, ranks, best), got, again in zip(models, results, results[len(cases) :]):
         where = f"{name.capitalize()}, on {ranks} ranks"
-        is_list = isinstance(got, (list, tuple)) and len(got) == len(shapes)
+        is_list = is_sequence(got, len(shapes))
         expect(
             is_list and all(type(owner) is int and owner in range(ranks) for owner in got),
             f"{where}: return a rank for each of {len(shapes)} matrices, not {repr(got)[:60]}.",
@@ -271,7 +276,7 @@ def shares_the_work(trial: Trial) -> None:
 def shares_the_state(trial: Trial) -> None:
     run, weights, _ = _optimized(trial, THREE)
     copies = max(held for _, held in run.results) / sum(weight.nbytes for weight in weights)
-    expect(
+    expect_memory(
         copies < 0.6, f"Between steps, one of 3 ranks keeps {copies:.0%} of the matrices' bytes."
     )
 
@@ -306,12 +311,12 @@ def orthogonalizes_wholes(trial: Trial) -> None:
         run, wholes = _visited(trial, group)
         for place, rank in enumerate(group.members):
             got, after = run.results[rank]
-            is_list = isinstance(got, (list, tuple)) and len(got) == len(wholes)
+            is_list = is_sequence(got, len(wholes))
             expect(is_list, f"{group}: return a list of {len(wholes)}, not {repr(got)[:60]}.")
             for whole, result, shard_after in zip(wholes, got, after):
                 shard, where = whole.chunk(group.size)[place], f"{group}, {tuple(whole.shape)}"
                 expect(shard.equal(shard_after), f"{where}: the caller's shard was changed.")
-                hint = diagnose({"That orthogonalizes the shard alone.": _orthogonal(shard)}, "")
+                hint = diagnose({"That orthogonalizes the shard alone.": _orthogonal(shard)})
                 expected = _orthogonal(whole).chunk(group.size)[place]
                 expect_close(result, expected, f"{where}: rank {rank}'s result", hint, 1e-3, 1e-3)
 
@@ -375,17 +380,14 @@ def meets(trial: Trial) -> None:
         run, start, moves = _meetings(trial, group, settings)
         mean, lr = moves.mean(0), settings[0]
         for place, rank in enumerate(group.members):
+            own, plain = moves[place], _by_sgd(start, mean, *settings, nesterov=False)
+            summed, unchanged = _by_sgd(start, moves.sum(0), *settings), start + own.cumsum(0)
             mistakes = {
-                "Those are this island's weights from before the outer step.": start
-                + moves[place].cumsum(0),
-                "That uses only this island's change.": _by_sgd(start, moves[place], *settings),
-                "That sums the islands' changes. Average them.": _by_sgd(
-                    start, moves.sum(0), *settings
-                ),
+                "Those are this island's weights from before the outer step.": unchanged,
+                "That uses only this island's change.": _by_sgd(start, own, *settings),
+                "That sums the islands' changes. Average them.": summed,
                 "The update has the wrong sign.": _by_sgd(start, -mean, *settings),
-                "That momentum does not look ahead.": _by_sgd(
-                    start, mean, *settings, nesterov=False
-                ),
+                "That momentum does not look ahead.": plain,
                 "That has no momentum.": _by_sgd(start, mean, lr, 0.0),
                 "That only averages the weights.": _by_sgd(start, mean, 1.0, 0.0),
             }

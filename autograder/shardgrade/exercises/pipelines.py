@@ -8,13 +8,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shardgrade.exercises.common import Answer, diagnose, is_sequence
 from shardgrade.expect import Failure, expect, expect_close
 from shardgrade.trial import Own, Trial
 from shardlab.model import IGNORE
 from shardlab.schedule import Schedule, ScheduleError, Simulation, simulate
 from shardlab.trace import Trace, span
 
-MESSAGES = ("send", "recv", "barrier")  # the barrier is the drivers' own
+STEP_CALLS = ("send", "recv", "barrier")  # the barrier is the drivers' own
+TORCH_PIPELINING = ["torch.distributed.pipelining"]
 SEQ, WIDTH, VOCAB = 3, 32, 7
 _PASS = "a pass through the stage"
 RowHint = str | Callable[[Sequence[Any], int], str]  # or a function of the rows, and of m
@@ -24,10 +26,6 @@ Problem = tuple[list[dict], Tensor, Tensor, int]  # weights by rank, tokens, tar
 def brief(value: Any) -> str:
     text = repr(value)
     return text if len(text) <= 100 else text[:97] + "..."
-
-
-def is_list_of(value: Any, kind: type | tuple[type, ...]) -> bool:
-    return isinstance(value, (list, tuple)) and all(isinstance(item, kind) for item in value)
 
 
 def leading_forwards(row: Sequence[str]) -> int:
@@ -48,7 +46,8 @@ def simulated(
     for rank, row in enumerate(rows):
         example = f'a list of strings such as ["{rank}F0", "{rank}B0"]'
         expect(
-            is_list_of(row, str), f"{case}: rank {rank}'s schedule is {brief(row)}, not {example}."
+            is_sequence(row, of=str),
+            f"{case}: rank {rank}'s schedule is {brief(row)}, not {example}.",
         )
     hint = hint(rows, m) if callable(hint) else hint
     try:
@@ -133,7 +132,7 @@ class RankStep(NamedTuple):
     returned: Any
 
 
-def _take_steps(answer: Callable[..., Any], weights: dict, steps: list[tuple]) -> list[tuple]:
+def _take_steps(answer: Answer, weights: dict, steps: list[tuple]) -> list[tuple]:
     dist.barrier()  # on NCCL, a batch may not be a group's first call unless every rank is in it
     results = []
     for number, (tokens, targets, m, accumulates) in enumerate(steps):
@@ -222,32 +221,25 @@ def _batch(trial: Trial, step: Step) -> tuple[Tensor, Tensor]:
 
 def _expect_step(case: str, step: Step, results: list[tuple], problem: Problem) -> None:
     loss, grads = _one_process(*problem)
-
-    def known(got: Any, pick: Callable[[Any], Tensor]) -> str | None:
-        for mistake, advice in _MISTAKES.items():
-            wrong = pick(_one_process(*problem, mistake))
-            if torch.allclose(torch.as_tensor(got).to(wrong), wrong, rtol=1e-3, atol=1e-5):
-                return advice
-        return None
-
-    what = f"{case}: the last rank's loss"
-    expect_close(results[-1][0], loss, what, lambda got: known(got, lambda wrong: wrong[0]))
+    wrong = {advice: _one_process(*problem, mistake) for mistake, advice in _MISTAKES.items()}
+    hint = diagnose({advice: wrong_loss for advice, (wrong_loss, _) in wrong.items()})
+    expect_close(results[-1][0], loss, f"{case}: the last rank's loss", hint)
     for rank in reversed(range(len(results))):
+        otherwise = (
+            "The later stages are right. Each output here needs a backward pass, from the "
+            "gradient of the next stage's input for the same microbatch."
+            if rank < len(results) - 1
+            else "The loss is right. Each microbatch's loss needs one backward."
+        )
         for name, expected in grads[rank].items():
             got, what = results[rank][1][name], f"{case}: rank {rank}'s gradient of its {name}"
             expect(got is not None, f"{what} is None. Does a backward run through this stage?")
-
-            def hint(got: Tensor, rank: int = rank, name: str = name) -> str:
-                if step.accumulates:
-                    return ".grad held ones before the step. Add to it: never zero or rescale it."
-                return known(got, lambda wrong: wrong[1][rank][name]) or (
-                    "The later stages are right. Each output here needs a backward pass, from the "
-                    "gradient of the next stage's input for the same microbatch."
-                    if rank < len(results) - 1
-                    else "The loss is right. Each microbatch's loss needs one backward."
-                )
-
-            expect_close(got, expected + step.accumulates, what, hint)
+            if step.accumulates:
+                add = ".grad held ones before the step. Add to it: never zero or rescale it."
+                expect_close(got, expected + 1, what, add)
+            else:
+                mistakes = {advice: by_rank[rank][name] for advice, (_, by_rank) in wrong.items()}
+                expect_close(got, expected, what, diagnose(mistakes, otherwise))
 
 
 def expect_boundary_bytes(outcomes: Sequence[RankStep]) -> None:

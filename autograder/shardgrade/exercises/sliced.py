@@ -1,6 +1,6 @@
 """What lessons 10 to 13 share: holding a function of each rank's slices against one process."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardgrade.criteria import Check, Criterion
-from shardgrade.exercises.common import Answer
+from shardgrade.exercises.common import (
+    THREE,
+    TWO,
+    Answer,
+    Mistakes,
+    diagnose,
+    is_close,
+    is_sequence,
+)
 from shardgrade.expect import Failure, expect, expect_close
 from shardgrade.trial import Own, RankGroup, Trial
 from shardgrade.tripwires import refusal
@@ -17,7 +25,7 @@ from shardlab.ranks import Run
 from shardlab.trace import live_bytes, span
 from shardlab.trace.lines import UNKNOWN
 
-WORLDS = RankGroup(ranks=2), RankGroup(ranks=3)
+WORLDS = TWO, THREE
 SUBGROUPS = RankGroup(ranks=4, members=(1, 2, 3)), RankGroup(ranks=4, members=(2,))
 DIFFERENTIABLE = "torch.distributed.nn.functional"
 TORCHS_LAYERS = ["torch.distributed.tensor.parallel"]
@@ -35,13 +43,12 @@ class RankCase:
     upstream: Tensor | None = None  # the output's gradient, if backward is to run
     grads: dict[str, Tensor] = field(default_factory=dict)
     budget: float = 0  # bytes, forward and backward together
-    # By output or argument: what known mistakes would give there, and what to say of each.
-    mistakes: dict[str, list[tuple[Tensor, str]]] = field(default_factory=dict)
+    mistakes: Mapping[str, Mistakes] = field(default_factory=dict)  # by output or argument
     # Gradients of which each rank finds only a term: what the ranks' terms must add up to.
     totals: dict[str, Tensor] = field(default_factory=dict)
     overflow: str = ""  # what to say of a result that is not finite
     # For mistakes that give no one value: what to say of a wrong output, or "".
-    diagnose: Callable[[Tensor], str] | None = None
+    explain: Callable[[Tensor], str] | None = None
 
 
 Cases = Callable[[Trial, int], list[list[RankCase]]]  # for so many ranks: by case, then by rank
@@ -67,9 +74,7 @@ def causal_heads(qkv: Tensor, head_dim: int, causal: bool = True) -> Tensor:
 
 
 def same(got: Any, other: Tensor) -> bool:
-    if not isinstance(got, Tensor) or got.shape != other.shape:
-        return False
-    return torch.allclose(got.double(), other.double(), rtol=1e-4, atol=1e-5)
+    return is_close(got, other, rtol=1e-4)
 
 
 def positionally(answer: Answer, args: dict[str, Any], group: Any) -> Any:
@@ -129,12 +134,10 @@ class Seen:
         def hint(got: Any) -> str:
             if self.part.overflow and not torch.as_tensor(got).isfinite().all():
                 return self.part.overflow
-            for value, advice in self.part.mistakes.get(name, []):
-                if same(got, value):
-                    return advice
-            if self.part.diagnose and name in self.part.outputs:
-                return self.part.diagnose(got) or otherwise
-            return otherwise
+            advice = diagnose(self.part.mistakes.get(name, {}), rtol=1e-4)(got)
+            if not advice and self.part.explain and name in self.part.outputs:
+                advice = self.part.explain(got)
+            return advice or otherwise
 
         return hint
 
@@ -143,7 +146,7 @@ class Seen:
         out, names = self.found["out"], list(self.part.outputs)
         values = out if len(names) > 1 else [out]
         expect(
-            isinstance(values, (tuple, list)) and len(values) == len(names),
+            is_sequence(values, len(names)),
             f"{self.where}: return ({', '.join(names)}), not {repr(out)[:60]}.",
         )
         for name in self.found["changed"]:
@@ -214,9 +217,11 @@ class Bench:
                 refusal(f"Its backward {call.kind} is torch's, so a built-in collective"),
             )
 
-    def values(self, title: str, points: float, hint: str = "") -> Criterion:
+    def values(
+        self, title: str, points: float, hint: str = "", groups: Sequence[RankGroup] = WORLDS
+    ) -> Criterion:
         def test(trial: Trial) -> None:
-            for seen in self.seen(trial):
+            for seen in self.seen(trial, groups):
                 seen.expect_outputs(hint)
 
         return self.exercise.criterion(title, points=points)(test)
@@ -267,6 +272,6 @@ class Bench:
 def pair_of(answer: Answer, args: dict[str, Any], group: Any) -> Any:
     """For an answer that returns two operators: apply the one that `args` names."""
     pair = answer(group)
-    if not (isinstance(pair, (tuple, list)) and len(pair) == 2 and all(map(callable, pair))):
+    if not (is_sequence(pair, 2) and all(map(callable, pair))):
         return f"not a pair of functions but {repr(pair)[:30]}"
     return pair[args["which"]](args["x"])

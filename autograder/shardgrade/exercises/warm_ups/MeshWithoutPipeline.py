@@ -2,14 +2,11 @@
 
 from functools import partial
 
-from shardgrade.criteria import Check
-from shardgrade.exercises.lesson_21 import LESSON, backward_matches
-from shardgrade.exercises.meshes import FORBIDDEN, small_job, with_blame
+from shardgrade.exercises.capstone.mesh_trainer import backward_matches
+from shardgrade.exercises.capstone.small_jobs import milestone, small_job, with_blame
 from shardgrade.trial import Trial
 
-CHECK = Check(
-    name="MeshWithoutPipeline", lesson=LESSON, forbid=FORBIDDEN, seconds=40, tells_of_copies=False
-)
+CHECK = milestone("MeshWithoutPipeline")
 
 
 @CHECK.criterion("the single-device loss and gradients along tp, dp and both", points=0)

@@ -2,18 +2,13 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.common import Answer, diagnose
+from shardgrade.exercises.common import call_answer, diagnose
 from shardgrade.expect import expect_close
 from shardgrade.trial import Own, Trial
 
 CHECK = Check(name="mlp_forward", lesson="10_tensor_parallel")
-
-
-def _apply(answer: Answer, x: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    return answer(x, up, down)
 
 
 @CHECK.criterion("the output matches the unsharded MLP", points=0)
@@ -21,11 +16,11 @@ def matches(trial: Trial) -> None:
     x, up, down = (trial.randn(*shape, dtype=torch.float64) for shape in [(3, 4), (4, 6), (6, 4)])
     for ranks in 2, 3:
         ups, downs = up.chunk(ranks, 1), down.chunk(ranks)
-        run = trial.launch(_apply, x, Own(ups), Own(downs), ranks=ranks, case=f"{ranks} ranks")
+        run = trial.launch(call_answer, x, Own(ups), Own(downs), ranks=ranks, case=f"{ranks} ranks")
         for rank, result in enumerate(run.results):
+            partial_sum = F.gelu(x @ ups[rank]) @ downs[rank]
             mistakes = {
-                "That is only this rank's partial sum. All-reduce it.": F.gelu(x @ ups[rank])
-                @ downs[rank],
+                "That is only this rank's partial sum. All-reduce it.": partial_sum,
                 "GELU is missing between the two matmuls.": x @ up @ down,
             }
             hint = diagnose(mistakes, "Compare your code with the four steps of the forward pass.")

@@ -1,18 +1,13 @@
 """Lesson 11's warm-up: a reduce-scatter along the tokens."""
 
 import torch
-from torch import Tensor
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.common import Answer, diagnose
+from shardgrade.exercises.common import call_answer, diagnose
 from shardgrade.expect import expect_close
 from shardgrade.trial import Own, Trial
 
 CHECK = Check(name="scatter_tokens", lesson="11_sequence_parallel")
-
-
-def _apply(answer: Answer, partial_sum: Tensor) -> Tensor:
-    return answer(partial_sum)
 
 
 @CHECK.criterion("each rank gets its own tokens of the sum", points=0)
@@ -20,7 +15,7 @@ def matches(trial: Trial) -> None:
     for ranks in 2, 3:
         partial_sums = trial.randn(ranks, 2, 6, 4, dtype=torch.float64)
         total, case = partial_sums.sum(0), f"{ranks} ranks"
-        run = trial.launch(_apply, Own(list(partial_sums)), ranks=ranks, case=case)
+        run = trial.launch(call_answer, Own(list(partial_sums)), ranks=ranks, case=case)
         for rank, result in enumerate(run.results):
             unarranged = total.view(ranks, 2, -1, 4)[rank]
             mistakes = {

@@ -8,9 +8,12 @@ same winner every time. Roll calls pass the turn on, and spread the news of a de
 import io
 import math
 import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +24,19 @@ _COLLECTIVES = (
     *("barrier", "all_reduce", "reduce", "broadcast", "all_gather", "all_gather_single", "gather"),
     *("all_gather_object", "gather_object", "broadcast_object_list", "monitored_barrier"),
 )
+
+
+def shared_folder() -> Path:
+    """Make a temporary folder, and return its path on every rank."""
+    path = [tempfile.mkdtemp() if dist.get_rank() == 0 else ""]
+    dist.broadcast_object_list(path)
+    return Path(path[0])
+
+
+def remove_shared_folder(folder: Path) -> None:
+    dist.barrier()
+    if dist.get_rank() == 0:
+        shutil.rmtree(folder)
 
 
 class Dead(BaseException):
@@ -35,7 +51,7 @@ class Killer:
         self._is_dead = self._has_heard = False
         self._place = 0  # in the order of turns
         self._save, self._all_reduce = torch.save, dist.all_reduce
-        self.moment = ""  # at which this rank was last killed
+        self._moment = ""  # when this rank was last killed
         sys.addaudithook(self._audit)
         vars(torch).update(save=self._save_in_halves)
         for name in _COLLECTIVES:
@@ -45,7 +61,7 @@ class Killer:
         """Whether the victim, whose turn is first, got as far as that point, and so was killed."""
         self._place = (dist.get_rank() - victim) % dist.get_world_size()
         self._is_dead = self._has_heard = False
-        self.moment = ""
+        self._moment = ""
         self._wait_for_turn()
         self._points_left = math.inf if self._place else point
         try:
@@ -55,6 +71,12 @@ class Killer:
         finally:
             self._points_left = None
         return self._has_heard or self._end_turn()
+
+    def describe_kill(self, victim: int) -> str:
+        """Say when `victim` was killed in the last `run`. Every rank must call this."""
+        moment = [self._moment]
+        dist.broadcast_object_list(moment, src=victim)
+        return f"Rank {victim} was killed {moment[0]}"
 
     def _roll_call(self) -> bool:
         dead = torch.tensor(int(self._is_dead))
@@ -92,7 +114,7 @@ class Killer:
             try:
                 last_act()
             finally:
-                self._points_left, self._is_dead, self.moment = 0, True, moment
+                self._points_left, self._is_dead, self._moment = 0, True, moment
         if self._is_dead:
             raise Dead
         self._points_left -= 1

@@ -4,8 +4,9 @@ from typing import Any
 
 from torch.utils.flop_counter import flop_registry
 
+from shardgrade.exercises.common import mark
 from shardlab.torch_private import DispatchMode
-from shardlab.trace import Call, Trace, span
+from shardlab.trace import Call, Trace
 
 
 class MarkProducts(DispatchMode):
@@ -14,15 +15,14 @@ class MarkProducts(DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if count := flop_registry.get(func.overloadpacket):
-            with span(f"product {count(*args, out_val=result) // 2}"):
-                pass
+            mark(f"matmul {count(*args, out_val=result) // 2}")
         return result
 
 
 def products_of(trace: Trace, rank: int) -> list[tuple[float, int]]:
     """When each was made, and its multiplications."""
-    marks = [each for each in trace.spans[rank] if each.name.startswith("product ")]
-    return [(mark.start, int(mark.name.split()[1])) for mark in marks]
+    marks = [each for each in trace.spans[rank] if each.name.startswith("matmul ")]
+    return [(each.start, int(each.name.split()[1])) for each in marks]
 
 
 def longest_chain(trace: Trace) -> int:

@@ -2,7 +2,8 @@
 
 import math
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import combinations, product
@@ -11,13 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardgrade.exercises.products import products_of
+from shardgrade.criteria import Check
+from shardgrade.exercises.matmuls import products_of
 from shardgrade.expect import Failure, expect, expect_close
 from shardgrade.trial import Overrun, Trial
 from shardlab.model import GPT, IGNORE, Config, token_loss
 from shardlab.ranks import Run
 from shardlab.trace import Call
 
+LESSON = "21_capstone"
 TABLE = "embed.tokens.weight"
 # With so large an epsilon, Adam no longer hides a wrong factor in the gradients.
 ADAM = {"lr": 0.02, "eps": 0.01}
@@ -30,6 +33,10 @@ FORBIDDEN = (
     "torch.nn.parallel.distributed",
 )
 Pieces = Mapping[str, tuple[Sequence[int], Tensor | None]]  # by name: a corner, and what lies there
+
+
+def milestone(name: str, seconds: float = 40) -> Check:
+    return Check(name=name, lesson=LESSON, forbid=FORBIDDEN, seconds=seconds)
 
 
 @dataclass(frozen=True)
@@ -115,6 +122,38 @@ def scale_hint(expected: Tensor, otherwise: str = "") -> Callable[[Any], str]:
         return otherwise
 
     return hint
+
+
+def gradients_of(pieces: Pieces) -> Pieces:
+    return {name: (corner, getattr(p, "grad", None)) for name, (corner, p) in pieces.items()}
+
+
+def count_elements(pieces: Pieces) -> int:
+    return sum(piece.numel() for _, piece in pieces.values() if piece is not None)
+
+
+def expect_loss(got: Any, loss: torch.Tensor, what: str) -> None:
+    expect_close(got, loss, what, scale_hint(loss), rtol=1e-3)
+
+
+def multi_axis_jobs(trial: Trial, job: MeshJob) -> list[MeshJob]:
+    """Meshes of several axes. A class has others than the notebook."""
+    three = trial.vary(
+        job.on(3, pp=2, dp=2, tp=2), job.on(2, dp=2, pp=2, tp=2), job.on(4, tp=2, pp=2, dp=2)
+    )
+    two = trial.vary(
+        job.on(2, tp=2, pp=3), job.on(3, pp=3, dp=2), job.on(2, dp=3, pp=2), job.on(4, pp=2, tp=3)
+    )
+    return [three, two]
+
+
+@contextmanager
+def failures_in(case: object) -> Iterator[None]:
+    """Put the name of the case in front of the message of any `Failure` in this block."""
+    try:
+        yield
+    except Failure as failure:
+        raise Failure(f"{case}: {failure}") from None
 
 
 def expect_pieces(by_rank: Sequence[Pieces], truth: Mapping[str, Tensor], what: str) -> None:

@@ -1,0 +1,1 @@
+"""The checks of the capstone (lesson 21): one module for each milestone, and their helpers."""

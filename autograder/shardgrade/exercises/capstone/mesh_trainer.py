@@ -1,0 +1,85 @@
+"""Milestone 2, `MeshTrainer`: a forward and backward pass on a dp × pp × tp mesh."""
+
+from functools import partial
+from typing import Any
+
+from shardgrade.exercises.capstone.small_jobs import (
+    MeshJob,
+    batch_of,
+    built,
+    expect_loss,
+    expect_pieces,
+    expect_shared_work,
+    failures_in,
+    gradients_of,
+    in_one_process,
+    milestone,
+    multi_axis_jobs,
+    small_job,
+    with_blame,
+)
+from shardgrade.exercises.common import Answer
+from shardgrade.exercises.matmuls import MarkProducts
+from shardgrade.expect import expect
+from shardgrade.trial import Trial
+from shardlab.ranks import Run
+
+mesh = milestone("MeshTrainer")
+
+
+def _run_backward(answer: Answer, job: MeshJob) -> Any:
+    trainer = built(answer, job)
+    with MarkProducts():
+        loss = trainer.backward(*batch_of(job, 0))
+    trainer.sum_replicas()
+    return loss, gradients_of(trainer.pieces)
+
+
+def _backward_run(trial: Trial, job: MeshJob) -> Run:
+    return trial.launch(_run_backward, job, ranks=job.ranks, case=str(job), travels=1000)
+
+
+def backward_matches(trial: Trial, job: MeshJob) -> None:
+    losses, pieces = zip(*_backward_run(trial, job).results)
+    ((loss, gradients, _),) = in_one_process(job)
+    for rank, got in enumerate(losses):
+        expect_loss(got, loss, f"{job}: rank {rank}'s loss")
+    with failures_in(job):
+        expect_pieces(pieces, gradients, "gradient")
+
+
+def _single_axes(trial: Trial) -> list[MeshJob]:
+    job = small_job(trial)
+    pipelines = [job.on(4, pp=2), job.on(1, pp=3), job.on(2, pp=3)]
+    return [job.on(tp=2), job.on(3, dp=trial.vary(2, 2, 3)), *pipelines]
+
+
+@mesh.criterion("each axis alone", points=4)
+def each_axis(trial: Trial) -> None:
+    for alone in _single_axes(trial):
+        with_blame(partial(backward_matches, trial), alone)
+
+
+@mesh.criterion("meshes with several axes", points=5, after=each_axis)
+def axes_together(trial: Trial) -> None:
+    for job in multi_axis_jobs(trial, small_job(trial)):
+        with_blame(partial(backward_matches, trial), job)
+
+
+@mesh.criterion("each rank does only its own share", points=1, after=each_axis)
+def own_share(trial: Trial) -> None:
+    cut, replicated, *_, job = _single_axes(trial)
+    blocks = [
+        {name.split(".")[1] for name in pieces if name.startswith("blocks.")}
+        for _, pieces in _backward_run(trial, job).results
+    ]
+    counts = list(map(len, blocks))
+    expect(
+        all(counts) and sum(counts) == job.config.layers,
+        f"Along pp, the 3 ranks hold {counts} of the {job.config.layers} blocks.",
+    )
+    for axis, alone in ("tp", cut), ("dp", replicated):
+        expect_shared_work(alone, _backward_run(trial, alone), axis)
+
+
+mesh.safe_on_nccl(points=2, after=axes_together)
