@@ -1,4 +1,4 @@
-"""Models other than GPT-2, on which every scheme is tested too."""
+"""Models other than GPT-2, for testing every parallelism strategy."""
 
 import torch
 import torch.nn.functional as F
@@ -91,7 +91,7 @@ class Writer(nn.Module):
 
 
 class Stranger(nn.Module):
-    """It shares no layer with `GPT` but the mixture, and no name but these three."""
+    """A model that shares only the MoE layer and three attribute names with `GPT`."""
 
     def __init__(self, config):
         super().__init__()

@@ -1,4 +1,4 @@
-"""The scripts that draw `images/`, one a lesson, and the two ways in which they save."""
+"""The scripts that draw `images/`, one per lesson, and helpers that save a PNG or a GIF."""
 
 import io
 from collections.abc import Iterable
@@ -22,9 +22,9 @@ def save(figure: Figure, name: str) -> None:
 
 
 def animate(frames: Iterable[Figure], name: str, seconds: float = 1.0) -> None:
-    """Save a looping GIF that shows each frame for `seconds` and rests on the last.
+    """Save a looping GIF that shows each frame for `seconds`, and the last frame for longer.
 
-    The loop starts at that rest, so that where it does not play, as in print, the picture is whole.
+    The file starts with the last frame, so a viewer that cannot play it shows the finished picture.
     """
     *rest, last = (_render(frame) for frame in frames)
     durations = [3000] + [1000 * seconds] * len(rest)

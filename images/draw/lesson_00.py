@@ -1,4 +1,4 @@
-"""The map of the course, the cures for a ring's deadlock, and NCCL's queue."""
+"""The map of the course, the fixes for a ring's deadlock, and NCCL's queue."""
 
 from matplotlib.axes import Axes
 from matplotlib.patches import FancyBboxPatch
@@ -77,7 +77,7 @@ def course_map() -> None:
     save(figure, "00_map")
 
 
-def cures() -> None:
+def deadlock_fixes() -> None:
     titles = "All send first: stuck", "Even ranks send first: two rounds", "One batch: one round"
     with drawing(9, 2.7) as figure:
         for case, axes in enumerate(figure.subplots(1, 3)):
@@ -142,5 +142,5 @@ def queues() -> None:
 
 def main() -> None:
     course_map()
-    cures()
+    deadlock_fixes()
     queues()

@@ -1,4 +1,4 @@
-"""The collectives as tables of pieces, and animations of the tree, the ring and all-to-all."""
+"""Each collective's inputs and outputs, and animations of the tree, the ring and all-to-all."""
 
 from collections.abc import Iterator
 
@@ -13,13 +13,13 @@ from shardlab.show.network import all_reduce_plot
 from shardlab.show.style import drawing, rank_color, tint
 
 P = 4
-Grid = list[list[set[int]]]  # for each rank and piece, whose terms it holds
+Grid = list[list[set[int]]]  # for each rank and shard, the ranks whose values are summed in it
 
 
 def cell(
     axes: Axes, x: float, y: float, terms: set[int], text: str = "", size: float = 0.9
 ) -> None:
-    """A stripe for each rank whose numbers are in this piece."""
+    """A stripe for each rank whose numbers are in this shard."""
     for i, term in enumerate(sorted(terms)):
         width = size / len(terms)
         axes.add_patch(
@@ -64,7 +64,7 @@ def overview() -> None:
 
 
 def frame(grid: Grid, labels: list[list[str]], moves: list[tuple], title: str) -> Figure:
-    """`moves` are (rank, piece) pairs, from and to."""
+    """`moves` are pairs of a source and a target, each a (rank, shard)."""
     with drawing(6.5, 3.4) as figure:
         axes = figure.subplots()
         for r in range(P):
@@ -100,7 +100,7 @@ def ring(gather: bool) -> Iterator[Figure]:
 
 def transpose() -> Iterator[Figure]:
     for done in range(P):
-        # Piece i of rank r is bound for rank i, which it reaches in round (i - r) mod p.
+        # Shard i of rank r goes to rank i, which it reaches in round (i - r) mod p.
         there = [[(i - r) % P <= done for i in range(P)] for r in range(P)]
         with drawing(8, 2.9) as figure:
             title = (

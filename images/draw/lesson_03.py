@@ -1,7 +1,7 @@
 from matplotlib.patches import Patch
 
 from images.draw import save
-from images.draw.shapes import arrow, box, canvas, say
+from images.draw.shapes import arrow, box, canvas, write_text
 from shardlab.parallel.formats import FORMATS
 from shardlab.show import style
 from shardlab.show.formats import FIELDS, draw_bits, format_plot
@@ -28,11 +28,11 @@ def block():
                 arrow(axes, (x - 0.8, 1.65), (x, 1.65))
             for row in range(widths):
                 box(axes, x, 3.9 + 1.1 * row, 2.3, 1.1, tint(style.ACTIVATIONS), "$h$")
-            say(axes, x + 1.15, 3.35, saved, size=9)
-        say(axes, 1.4, 1.65, "layer")
-        say(axes, 1.4, 4.2, "saves its\ninput")
-        say(axes, 9.2, 0.4, "attention: $6h$ per token")
-        say(axes, 21.6, 0.4, "MLP: $10h$ per token")
+            write_text(axes, x + 1.15, 3.35, saved, size=9)
+        write_text(axes, 1.4, 1.65, "layer")
+        write_text(axes, 1.4, 4.2, "saves its\ninput")
+        write_text(axes, 9.2, 0.4, "attention: $6h$ per token")
+        write_text(axes, 21.6, 0.4, "MLP: $10h$ per token")
     return figure
 
 
@@ -42,7 +42,7 @@ def recompute():
         moments = ["after forward", "backward, last segment", "backward, middle segment"]
         for row, moment in enumerate(moments):
             y = 0.6 + 2.7 * row
-            say(axes, 8.6, y + 0.9, moment, ha="right")
+            write_text(axes, 8.6, y + 0.9, moment, ha="right")
             for segment in range(3):
                 x, alive = 9.2 + 8.3 * segment, 2 - max(0, row - 1)
                 if segment <= alive:
@@ -100,9 +100,9 @@ def mixed_step():
             ((7, 7), (7, 3), "round", (8.5, 5)),
         ]:
             arrow(axes, start, end)
-            say(axes, *where, text, size=9)
-        say(axes, 1.8, 2, "16 bits")
-        say(axes, 1.8, 8, "32 bits")
+            write_text(axes, *where, text, size=9)
+        write_text(axes, 1.8, 2, "16 bits")
+        write_text(axes, 1.8, 8, "32 bits")
     return figure
 
 

@@ -1,4 +1,4 @@
-"""GPT-2 cut into four stages, and the idle devices of one batch's trip through them."""
+"""GPT-2 split into four stages, and the idle devices of one batch's trip through them."""
 
 import torch
 from matplotlib.patches import Rectangle

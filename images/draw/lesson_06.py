@@ -5,7 +5,7 @@ from matplotlib.patches import Rectangle
 from images.draw import save
 from shardlab.schedule import generate, simulate
 from shardlab.show.schedule import draw_rows, side_by_side
-from shardlab.show.stepper import moment_picture
+from shardlab.show.stepper import snapshot_picture
 from shardlab.show.style import BACKWARD, COMMUNICATION, ERROR, FORWARD, IDLE, INK, drawing, tint
 
 
@@ -67,5 +67,5 @@ def crossing():
 def main():
     save(phases(), "06_phases")
     save(crossing(), "06_crossing")
-    save(moment_picture(3).figure, "06_stepper")
+    save(snapshot_picture(3).figure, "06_stepper")
     save(side_by_side("gpipe", "1f1b").figure, "06_explorer")

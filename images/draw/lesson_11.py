@@ -1,13 +1,13 @@
 from images.draw import save
-from images.draw.shapes import WHOLE, arrow, box, canvas, held_by, say
+from images.draw.shapes import REPLICATED, arrow, box, canvas, held_by, write_text
 from shardlab.show.slices import activation_memory
 from shardlab.show.style import drawing
 
 
 def _tensor(axes, x, y, split):
-    """A (tokens, features) activation: whole on each rank, or split one way over three."""
+    """Draw a (tokens, features) activation, replicated or sharded over three ranks."""
     if split == "whole":
-        box(axes, x, y, 3, 3, WHOLE, "on all\n3 ranks", size=9)
+        box(axes, x, y, 3, 3, REPLICATED, "on all\n3 ranks", size=9)
     for rank in range(3):
         if split == "tokens":
             box(axes, x, y + rank, 3, 1, held_by(rank), str(rank), size=9)
@@ -30,7 +30,7 @@ def layouts():
     with drawing(9.5, 3.1) as figure:
         axes = canvas(figure, 38, 12)
         for y, (name, steps), (leave, last) in zip((1.5, 6.5), rows.items(), endings):
-            say(axes, 2, y + 1.5, name, weight="bold")
+            write_text(axes, 2, y + 1.5, name, weight="bold")
             steps = [*steps, ("features", "row-\nparallel"), ("partial sums", leave), (last, "")]
             for place, (split, step) in enumerate(steps):
                 x = 4.8 + 6 * place
@@ -38,9 +38,9 @@ def layouts():
                 if step:
                     first, _, rest = (step, "", "") if "parallel" in step else step.partition("\n")
                     arrow(axes, (x + 3.15, y + 1.5), (x + 5.85, y + 1.5))
-                    say(axes, x + 4.5, y + 1.2, first, size=9, va="bottom")
-                    say(axes, x + 4.5, y + 2.6, rest, size=8)
-        say(
+                    write_text(axes, x + 4.5, y + 1.2, first, size=9, va="bottom")
+                    write_text(axes, x + 4.5, y + 2.6, rest, size=8)
+        write_text(
             axes,
             21,
             11,

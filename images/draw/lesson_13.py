@@ -1,5 +1,5 @@
 from images.draw import save
-from images.draw.shapes import WHOLE, arrow, box, canvas, held_by, say
+from images.draw.shapes import REPLICATED, arrow, box, canvas, held_by, write_text
 from shardlab.show.slices import expert_load
 from shardlab.show.style import GUIDE, INK, drawing
 
@@ -8,23 +8,23 @@ def router():
     probabilities = [0.05, 0.55, 0.10, 0.30]
     with drawing(7.5, 2.6) as figure:
         axes = canvas(figure, 24, 8.2)
-        box(axes, 0.3, 3.3, 2.6, 1.4, WHOLE, "token")
-        box(axes, 4.3, 3.3, 2.8, 1.4, WHOLE, "router")
-        box(axes, 20.8, 3.3, 3, 1.4, WHOLE, "output")
+        box(axes, 0.3, 3.3, 2.6, 1.4, REPLICATED, "token")
+        box(axes, 4.3, 3.3, 2.8, 1.4, REPLICATED, "router")
+        box(axes, 20.8, 3.3, 3, 1.4, REPLICATED, "output")
         arrow(axes, (2.9, 4), (4.3, 4))
         for expert, probability in enumerate(probabilities):
             y, chosen = 0.3 + 2 * expert, probability > 0.2
-            color = held_by(expert // 2) if chosen else WHOLE
+            color = held_by(expert // 2) if chosen else REPLICATED
             box(axes, 10.6, y, 6, 1.4, color, f"expert {expert}, on rank {expert // 2}", size=9)
-            say(axes, 9.7, y + 0.7, f"{probability:.2f}", color=INK if chosen else GUIDE)
+            write_text(axes, 9.7, y + 0.7, f"{probability:.2f}", color=INK if chosen else GUIDE)
             if chosen:
                 arrow(axes, (7.1, 4), (8.9, y + 0.7))
-                say(axes, 17.9, y + 0.7, f"× {probability:.2f}")
+                write_text(axes, 17.9, y + 0.7, f"× {probability:.2f}")
                 arrow(axes, (19.1, y + 0.7), (20.8, 4))
     return figure
 
 
-def journey():
+def dispatch_and_combine():
     """Eight tokens with one choice each, from their ranks to their experts and home again."""
     start = [[("a", 2), ("b", 0), ("c", 3), ("d", 2)], [("e", 1), ("f", 3), ("g", 2), ("h", 0)]]
     ordered = [sorted(rows, key=lambda row: row[1]) for rows in start]
@@ -46,17 +46,17 @@ def journey():
             for token, y in before.items():
                 arrow(axes, (x - 2.5, y), (x, places[token]), color=GUIDE)
             if stage:
-                say(axes, x - 1.25, 1, steps[stage - 1], size=9)
+                write_text(axes, x - 1.25, 1, steps[stage - 1], size=9)
             before = places
         for rank in range(2):
-            say(axes, 1.4, 4.2 + 5.4 * rank, f"rank {rank}", weight="bold")
+            write_text(axes, 1.4, 4.2 + 5.4 * rank, f"rank {rank}", weight="bold")
         axes.axhline(6.9, color=GUIDE, linestyle=":", linewidth=1)
         note = "a→2: token a chose expert 2. Rank 0 holds experts 0 and 1, rank 1 holds 2 and 3."
-        say(axes, 17, 13.7, note)
+        write_text(axes, 17, 13.7, note)
     return figure
 
 
 def main():
     save(router(), "13_router")
-    save(journey(), "13_journey")
+    save(dispatch_and_combine(), "13_journey")
     save(expert_load().figure, "13_load")

@@ -1,7 +1,7 @@
 from matplotlib.patches import Patch
 
 from images.draw import animate, save
-from images.draw.shapes import box, canvas, held_by, say
+from images.draw.shapes import box, canvas, held_by, write_text
 from shardlab.show.style import BACKWARD, COMMUNICATION, FORWARD, drawing, tint
 from shardlab.show.zero import PARTS, STAGE_NAMES, stage_plot
 
@@ -12,15 +12,15 @@ def stages():
     formulas = ["16", "4 + 12/N", "2 + 14/N", "16/N"]
     with drawing(9, 4.2) as figure:
         axes = canvas(figure, 36, 16.5)
-        say(axes, 33, 0.5, "bytes per parameter")
+        write_text(axes, 33, 0.5, "bytes per parameter")
         for stage, name in enumerate(STAGE_NAMES):
             top = 1.2 + 3.6 * stage
-            say(axes, 4.8, top + 1.6, name + "\n(FSDP)" * (stage == 3), ha="right")
-            say(axes, 33, top + 1.6, formulas[stage])
+            write_text(axes, 4.8, top + 1.6, name + "\n(FSDP)" * (stage == 3), ha="right")
+            write_text(axes, 33, top + 1.6, formulas[stage])
             for rank in range(RANKS):
                 x, y = 5.5 + 6.2 * rank, top
                 if stage == 0:
-                    say(axes, x + 2.7, 0.5, f"rank {rank}")
+                    write_text(axes, x + 2.7, 0.5, f"rank {rank}")
                 for part, (color, height) in enumerate(zip(PARTS.values(), (0.4, 0.4, 2.4))):
                     box(axes, x, y, 5.4, height, "white")
                     start, width = (1.35 * rank, 1.35) if part >= 3 - stage else (0, 5.4)
@@ -37,10 +37,10 @@ def halves():
         axes = canvas(figure, 36, 10)
         for column, title in enumerate(columns):
             x = 3.6 + 8.3 * column
-            say(axes, x + 3.2, 0.7, ("→  " if column else "") + title)
+            write_text(axes, x + 3.2, 0.7, ("→  " if column else "") + title)
             for rank in range(RANKS):
                 if column == 0:
-                    say(axes, 1.6, 2.4 + 2.1 * rank, f"rank {rank}")
+                    write_text(axes, 1.6, 2.4 + 2.1 * rank, f"rank {rank}")
                 for piece in range(RANKS):
                     held = column in (0, 3) or piece == rank
                     text = [rf"$\nabla_{rank}$", r"$\nabla$", r"$\theta$", r"$\theta$"][
@@ -59,13 +59,13 @@ def stage_3_frames():
     for title, now, ahead, done in moments:
         with drawing(8, 2.6) as figure:
             axes = canvas(figure, 32, 10)
-            say(axes, 0, 0.6, f"Rank 1 of 4: {title}", ha="left", size=12)
-            say(axes, 3.6, 4, "weights", ha="right")
-            say(axes, 3.6, 7.4, "gradients", ha="right")
+            write_text(axes, 0, 0.6, f"Rank 1 of 4: {title}", ha="left", size=12)
+            write_text(axes, 3.6, 4, "weights", ha="right")
+            write_text(axes, 3.6, 7.4, "gradients", ha="right")
             for layer in range(4):
                 x = 4.4 + 7 * layer
                 state = {now: ": full", ahead: ": arriving"}.get(layer, "")
-                say(axes, x + 3, 2.3, f"layer {layer}{state}")
+                write_text(axes, x + 3, 2.3, f"layer {layer}{state}")
                 for piece in range(RANKS):
                     color = held_by(piece) if layer == now or piece == 1 else "white"
                     arriving = layer == ahead and piece != 1
@@ -80,7 +80,7 @@ def stage_3_frames():
                     held = layer >= done and (layer == now or piece == 1)
                     box(axes, x + 1.5 * piece, 6.4, 1.5, 2, held_by(1) if held else "white")
                 if layer == done == now:
-                    say(axes, x + 3, 9.2, "then reduce-scatter", size=9)
+                    write_text(axes, x + 3, 9.2, "then reduce-scatter", size=9)
         yield figure
 
 
@@ -94,8 +94,8 @@ def passes(m=3):
     with drawing(9, 2.5) as figure:
         axes = canvas(figure, 42, 9.4)
         for microbatch in range(m):
-            say(axes, 10.9 + 9.4 * microbatch, 0.6, f"microbatch {microbatch}")
-        say(axes, 35, 0.6, "model transfers", ha="left")
+            write_text(axes, 10.9 + 9.4 * microbatch, 0.6, f"microbatch {microbatch}")
+        write_text(axes, 35, 0.6, "model transfers", ha="left")
         for row, (name, (weights, gradients)) in enumerate(ways.items()):
             y, made = 1.5 + 2.5 * row, 0
             for microbatch in range(m):
@@ -111,8 +111,8 @@ def passes(m=3):
                     if sent:
                         box(axes, x + offset, y, 1.2, 1.8, color, text, size=8)
                         made += 1
-            say(axes, 6, y + 0.9, name, ha="right")
-            say(axes, 35, y + 0.9, f"{['3m = ', 'm + 1 = ', ''][row]}{made}", ha="left")
+            write_text(axes, 6, y + 0.9, name, ha="right")
+            write_text(axes, 35, y + 0.9, f"{['3m = ', 'm + 1 = ', ''][row]}{made}", ha="left")
         names = [f"{short}: {name}" for short, name in zip(["AG", "RS"], colors)]
         keys = [Patch(color=color) for color in [*colors.values(), tint(FORWARD), tint(BACKWARD)]]
         figure.legend(keys, [*names, "F: forward", "B: backward"], loc="lower center", ncols=4)

@@ -1,5 +1,5 @@
 from images.draw import save
-from images.draw.shapes import WHOLE, arrow, box, canvas, grid, held_by, say
+from images.draw.shapes import REPLICATED, arrow, box, canvas, grid, held_by, write_text
 from shardlab.show.plans import best_plans
 from shardlab.show.style import drawing
 
@@ -11,21 +11,21 @@ def mesh():
         for pp in range(2):
             left = 2.4 + 14 * pp
             box(axes, left, 1.2, 13, 7.6, "white")
-            say(axes, left + 6.5, 0.5, f"node {pp}: pp = {pp}", weight="bold")
+            write_text(axes, left + 6.5, 0.5, f"node {pp}: pp = {pp}", weight="bold")
             for dp in range(2):
-                say(axes, left + 3.4 + 6.2 * dp, 1.9, f"dp = {dp}")
+                write_text(axes, left + 3.4 + 6.2 * dp, 1.9, f"dp = {dp}")
                 for cp, tp in [(0, 0), (0, 1), (1, 0), (1, 1)]:
                     rank, x = 8 * pp + 4 * dp + 2 * cp + tp, left + 0.8 + 6.2 * dp + 2.6 * tp
-                    color, text = held_by(4) if rank == 5 else WHOLE, str(rank)
+                    color, text = held_by(4) if rank == 5 else REPLICATED, str(rank)
                     if rank in partners:
                         color = held_by(list(partners).index(rank))
                         text += f"\n{partners[rank]} peer"
                     box(axes, x, 2.6 + 2.5 * cp, 2.6, 2.5, color, text)
                     if cp:
-                        say(axes, x + 1.3, 8.2, f"tp = {tp}", size=9)
+                        write_text(axes, x + 1.3, 8.2, f"tp = {tp}", size=9)
         for cp in range(2):
-            say(axes, 1.1, 3.85 + 2.5 * cp, f"cp = {cp}")
-        say(
+            write_text(axes, 1.1, 3.85 + 2.5 * cp, f"cp = {cp}")
+        write_text(
             axes,
             15.9,
             9.7,
@@ -43,7 +43,7 @@ def boxes():
         for rank in range(3):
             rows, name = values[2 * rank : 2 * rank + 2], "loaded by 3 ranks" * (rank == 0)
             grid(axes, 10, 1.1 + 2.3 * rank, rows, lambda i, j: held_by(j // 3), name)
-            say(axes, 16.4, 2.1 + 2.3 * rank, f"offset ({2 * rank}, 0)", ha="left")
+            write_text(axes, 16.4, 2.1 + 2.3 * rank, f"offset ({2 * rank}, 0)", ha="left")
     return figure
 
 

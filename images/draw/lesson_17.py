@@ -1,6 +1,6 @@
 from images.draw import save
-from images.draw.shapes import arrow, box, canvas, say
-from shardlab.show.fsdp import hiding
+from images.draw.shapes import arrow, box, canvas, write_text
+from shardlab.show.fsdp import overlap_plot
 from shardlab.show.style import BACKWARD, COMMUNICATION, FORWARD, GRADIENTS, drawing, tint
 
 LAYERS = 4
@@ -40,13 +40,13 @@ def prefetch():
         axes = canvas(figure, 35, 10)
         axes.set_xlim(-1, 35)
         for top, title, is_early in (1.2, "Blocking", False), (5.6, "With prefetching", True):
-            say(axes, 4.5, top - 0.6, title, weight="bold", ha="left")
+            write_text(axes, 4.5, top - 0.6, title, weight="bold", ha="left")
             rows = {"compute": top, "communication": top + 1.3}
             for lane, y in rows.items():
-                say(axes, 4.1, y + 0.6, lane, ha="right", size=9)
+                write_text(axes, 4.1, y + 0.6, lane, ha="right", size=9)
             for lane, start, length, label, color in _events(is_early):
                 box(axes, 4.5 + start, rows[lane], length, 1.2, tint(color, 0.5), label, size=6.5)
-        say(
+        write_text(
             axes, 19, 9.3, "F forward    B backward    AG all-gather    RS reduce-scatter    time →"
         )
     return figure
@@ -65,23 +65,23 @@ def tiers():
         axes = canvas(figure, 29, 10)
         for state, (title, color) in enumerate(zip(states, colors)):
             left = 4.5 + 7 * state
-            say(axes, left + 1.5, 0.9, title, size=9)
+            write_text(axes, left + 1.5, 0.9, title, size=9)
             for rank in range(6):
                 y = 2 + rank + 1.5 * (rank // 3)
                 if state == 0:
-                    say(axes, left - 0.3, y + 0.5, f"rank {rank}", ha="right", size=9)
+                    write_text(axes, left - 0.3, y + 0.5, f"rank {rank}", ha="right", size=9)
                 for piece in range(3):
                     is_held = state in (0, 3) or piece == rank % 3
                     box(axes, left + piece, y, 1, 1, color if is_held else "white")
             if state < 3:
                 arrow(axes, (left + 3.4, 6.6), (left + 6.6, 6.6))
-                say(axes, left + 5, 6.2, moves[state], size=9, va="bottom")
+                write_text(axes, left + 5, 6.2, moves[state], size=9, va="bottom")
         for node in range(2):
-            say(axes, 1, 3.5 + 4.5 * node, f"node {node}", rotation=90, weight="bold")
+            write_text(axes, 1, 3.5 + 4.5 * node, f"node {node}", rotation=90, weight="bold")
     return figure
 
 
 def main():
     save(prefetch(), "17_prefetch")
     save(tiers(), "17_tiers")
-    save(hiding().figure, "17_hiding")
+    save(overlap_plot().figure, "17_hiding")

@@ -1,6 +1,7 @@
+from shardlab.show.goodput_plot import goodput_plot
+
 from images.draw import save
-from images.draw.shapes import arrow, box, canvas, say
-from shardlab.show.goodput import goodput
+from images.draw.shapes import arrow, box, canvas, write_text
 from shardlab.show.style import (
     COMMUNICATION,
     COMPUTE,
@@ -23,10 +24,10 @@ def waits():
             box(axes, x, y, 4, 1.8, color, f"rank {rank}\n{state}", size=9)
             if rank < 3:
                 arrow(axes, (x + 2, 2.2), (x + 2, 4.4))
-                say(axes, x + 2.3, 3.3, "in a column", ha="left", size=8)
+                write_text(axes, x + 2.3, 3.3, "in a column", ha="left", size=8)
         for start, end in (5, 7.5), (14, 11.5):
             arrow(axes, (start, 5.3), (end, 5.3))
-            say(axes, (start + end) / 2, 4.8, "in a row", size=8)
+            write_text(axes, (start + end) / 2, 4.8, "in a row", size=8)
     return figure
 
 
@@ -41,10 +42,10 @@ def exposed():
         axes = canvas(figure, 30, 7)
         for lane, (name, (color, stretches)) in enumerate(lanes.items()):
             y = 0.3 + 1.5 * lane + 0.5 * (name == "exposed")
-            say(axes, 5.6, y + 0.55, name, ha="right", size=9)
+            write_text(axes, 5.6, y + 0.55, name, ha="right", size=9)
             for start, end in stretches:
                 box(axes, 6 + start, y, end - start, 1.1, tint(color, 1 if color == IDLE else 0.5))
-        say(axes, 7.2, 5.9, "time →", size=9)
+        write_text(axes, 7.2, 5.9, "time →", size=9)
     return figure
 
 
@@ -53,7 +54,7 @@ def safe_save():
         axes = canvas(figure, 29, 7.5)
         for rank, length in enumerate((8, 10)):
             y = 0.5 + 2 * rank
-            say(axes, 2.6, y + 0.8, f"rank {rank}", ha="right")
+            write_text(axes, 2.6, y + 0.8, f"rank {rank}", ha="right")
             box(axes, 3, y, length, 1.6, tint(HOST, 0.5), "write into unfinished/", size=9)
         box(axes, 13, 0.5, 3, 3.6, tint(COMMUNICATION), "barrier", size=9)
         box(axes, 16, 0.5, 4, 1.6, HOST, "rename", size=9)
@@ -69,4 +70,4 @@ def main():
     save(waits(), "19_waits")
     save(exposed(), "19_exposed")
     save(safe_save(), "19_save")
-    save(goodput().figure, "19_goodput")
+    save(goodput_plot().figure, "19_goodput")

@@ -1,5 +1,5 @@
 from images.draw import save
-from images.draw.shapes import arrow, box, canvas, say
+from images.draw.shapes import arrow, box, canvas, write_text
 from shardlab.show.style import COMMUNICATION, NEUTRAL, drawing
 
 
@@ -19,7 +19,7 @@ def milestones():
         for place, (name, adds, uses) in enumerate(steps):
             x = 0.3 + 9.1 * place
             box(axes, x, 4.2, 8, 2.8, NEUTRAL, f"{name}\n{adds}", size=9)
-            say(axes, x + 4, 7.6, f"from your\n{uses}", va="top", size=8)
+            write_text(axes, x + 4, 7.6, f"from your\n{uses}", va="top", size=8)
             if place:
                 arrow(axes, (x - 1.1, 5.6), (x, 5.6))
         box(axes, 18.5, 0.2, 8, 2.8, NEUTRAL, "5 race_entry\na layout, and speed", size=9)
@@ -36,7 +36,7 @@ def mesh():
         axes = canvas(figure, 32, 14)
         for dp in 0, 1:
             top = 2.8 + 6.6 * dp
-            say(axes, 3.6, top + 2, f"replica {dp}", ha="right")
+            write_text(axes, 3.6, top + 2, f"replica {dp}", ha="right")
             for tp in 0, 1:
                 y = top + 2.6 * tp
                 for pp in 0, 1:
@@ -59,11 +59,11 @@ def mesh():
             upper, lower = (22, 3.5 + 2.6 * tp), (22, 10.1 + 2.6 * tp)
             arrow(axes, upper, lower, COMMUNICATION, bend=-0.4)
             arrow(axes, lower, upper, COMMUNICATION, bend=0.4)
-        say(axes, 7.5, 1.4, "stage 0\nembedding and blocks", size=9)
-        say(axes, 19.5, 1.4, "stage 1\nblocks and head", size=9)
-        say(axes, 13.5, 4.8, "pp: activations\nand gradients", size=8)
-        say(axes, 8, 4.8, "tp", ha="left", size=8)
-        say(axes, 24, 8, "dp: weight gradients\n(shown for stage 1)", ha="left", size=8)
+        write_text(axes, 7.5, 1.4, "stage 0\nembedding and blocks", size=9)
+        write_text(axes, 19.5, 1.4, "stage 1\nblocks and head", size=9)
+        write_text(axes, 13.5, 4.8, "pp: activations\nand gradients", size=8)
+        write_text(axes, 8, 4.8, "tp", ha="left", size=8)
+        write_text(axes, 24, 8, "dp: weight gradients\n(shown for stage 1)", ha="left", size=8)
     return figure
 
 

@@ -1,10 +1,10 @@
-"""Boxes, grids and arrows, for the figures of who holds which slice."""
+"""Boxes, grids and arrows, for figures that show which rank holds which shard."""
 
 from matplotlib.patches import Rectangle
 
 from shardlab.show.style import INK, NEUTRAL, rank_color, tint
 
-WHOLE = NEUTRAL  # the color of a replicated tensor
+REPLICATED = NEUTRAL  # the color of a replicated tensor
 
 
 def held_by(rank):
@@ -19,13 +19,13 @@ def canvas(figure, width, height):
     return axes
 
 
-def say(axes, x, y, text, **style):
+def write_text(axes, x, y, text, **style):
     axes.text(x, y, text, **{"ha": "center", "va": "center", **style})
 
 
-def box(axes, x, y, width, height, color=WHOLE, text="", **style):
+def box(axes, x, y, width, height, color=REPLICATED, text="", **style):
     axes.add_patch(Rectangle((x, y), width, height, facecolor=color, edgecolor=INK, linewidth=0.6))
-    say(axes, x + width / 2, y + height / 2, text, **style)
+    write_text(axes, x + width / 2, y + height / 2, text, **style)
 
 
 def grid(axes, x, y, values, color, name="", cell=1.0):
@@ -34,7 +34,7 @@ def grid(axes, x, y, values, color, name="", cell=1.0):
         for j, value in enumerate(row):
             fill = color(i, j) if callable(color) else color
             box(axes, x + j * cell, y + i * cell, cell, cell, fill, str(value), size=9)
-    say(axes, x + len(values[0]) * cell / 2, y - 0.55, name)
+    write_text(axes, x + len(values[0]) * cell / 2, y - 0.55, name)
 
 
 def arrow(axes, start, end, color=INK, bend=0.0):

@@ -52,7 +52,7 @@ ANSWERS = [
     ),
     wrong(
         "mesh_backward",
-        "adds the pieces of a cut weight",
+        "adds the shards of a sharded weight",
         says="must not be added",
         edit=('hasattr(param, "partial_over")', "True"),
     ),
@@ -123,7 +123,7 @@ ANSWERS = [
     ),
     wrong(
         "load_box",
-        "forgets the saved box's corner",
+        "forgets the saved shard's offset",
         says="size|shape",
         edit=("for at in (corner, origin)", "for at in (corner, corner)"),
     ),
@@ -172,7 +172,7 @@ ANSWERS = [
     ),
     right(
         "mesh_groups",
-        "a cold reader's permuted grid",
+        "permuted grid",
         source="""
         def mesh_groups(shape, axes):
             grid = torch.arange(math.prod(shape.values())).view(list(shape.values()))
@@ -182,7 +182,7 @@ ANSWERS = [
     ),
     wrong(
         "mesh_groups",
-        "a cold reader's axes in the order given",
+        "axes in the order given",
         says="another order",
         source="""
         def mesh_groups(shape, axes):
@@ -193,7 +193,7 @@ ANSWERS = [
     ),
     right(
         "mesh_backward",
-        "a cold reader's strided rows",
+        "strided rows",
         source="""
         def mesh_backward(model, tokens, targets, groups):
             real = (targets != IGNORE).sum()
@@ -214,7 +214,7 @@ ANSWERS = [
     ),
     wrong(
         "mesh_backward",
-        "a cold reader's whole batch on every dp rank",
+        "whole batch on every dp rank",
         says="it ran 16 tokens",
         source="""
         def mesh_backward(model, tokens, targets, groups):
@@ -232,7 +232,7 @@ ANSWERS = [
     ),
     right(
         "global_norm",
-        "a cold reader's first copy only",
+        "first copy only",
         source="""
         def global_norm(grads, split, shape):
             rank, at = dist.get_rank(), {}
@@ -248,7 +248,7 @@ ANSWERS = [
     ),
     wrong(
         "global_norm",
-        "a cold reader's two copies on every axis",
+        "two copies on every axis",
         says="each shard once",
         source="""
         def global_norm(grads, split, shape):
@@ -261,7 +261,7 @@ ANSWERS = [
     ),
     right(
         "load_box",
-        "a cold reader's mask of what was filled",
+        "mask of what was filled",
         source="""
         def load_box(saved, corner, shape):
             out = saved[0][1].new_zeros(shape) if saved else torch.zeros(shape)
@@ -282,7 +282,7 @@ ANSWERS = [
     ),
     wrong(
         "load_box",
-        "a cold reader's float32 box",
+        "float32 box",
         says="was saved as",
         source="""
         def load_box(saved, corner, shape):
@@ -303,13 +303,13 @@ ANSWERS = [
     ),
     wrong(
         "my_layout",
-        "a cold reader's guess at the schedule's name",
+        "guess at the schedule's name",
         says="one of .*zbv",
         edit=('"zbv"', '"zb-v"'),
     ),
     wrong(
         "my_layout",
-        "a cold reader's copy of the example",
+        "copy of the example",
         says=r"A step takes 7\.[23]\d s, and the budget is 7\.2 s",
         source="""
         def my_layout():
@@ -358,16 +358,16 @@ ANSWERS = [
     ),
     wrong(
         "global_norm",
-        "a mean over an empty piece",
+        "a mean over an empty shard",
         says="norm is nan",
         without="overflowed",
         edit=("square().sum()", "square().mean() * grad.numel()"),
     ),
     wrong(
         "load_box",
-        "refuses every box",
+        "refuses every shard",
         says="ValueError",
-        without="own corner",
+        without="full parameter",
         edit=("filled < box", "filled <= box"),
     ),
 ]

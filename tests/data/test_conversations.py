@@ -57,12 +57,12 @@ LAYOUTS = {
         "conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]
     },
     "'prompt', 'completion'": lambda q, a: {"prompt": q, "completion": a},
-    "'prompt', 'completion'; left 'id'": lambda q, a: {
+    "'prompt', 'completion'; ignored 'id'": lambda q, a: {
         "id": 1,
         "prompt": turns(q),
         "completion": turns(q, a)[1:],
     },
-    "'instruction', 'output'; left 'text'": lambda q, a: {
+    "'instruction', 'output'; ignored 'text'": lambda q, a: {
         "instruction": q,
         "input": "",
         "output": a,
@@ -74,7 +74,9 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("says", LAYOUTS)
-def test_each_layout_gives_a_row_a_conversation_in_which_only_the_answer_counts(says, tmp_path):
+def test_each_layout_gives_one_sequence_per_conversation_in_which_only_the_answer_counts(
+    says, tmp_path
+):
     data = written(tmp_path / "a.jsonl", [LAYOUTS[says](*pair) for pair in PAIRS])
     job, told = prepared(tmp_path, data)
     assert rows_of(job.corpus) == [
@@ -90,7 +92,7 @@ def test_an_instructions_input_joins_its_user_turn_and_gaps_are_counted(tmp_path
     job, told = prepared(tmp_path, written(tmp_path / "a.jsonl", records))
     assert rows_of(job.corpus) == [("User:\nSum.\n\n1 2\n\nAssistant:\n3\n", "3\n\n")]
     assert "used 1 of 2 records, from 'instruction', 'context', 'response'" in told
-    assert "left 'category'; skipped 1 with no answer" in told
+    assert "ignored 'category'; skipped 1 with no answer" in told
 
 
 @pytest.mark.parametrize("name", ["train_alpaca.json", "train_chat.jsonl", "train_dolly.jsonl"])

@@ -15,11 +15,11 @@ def test_each_epoch_and_seed_has_its_own_order():
     assert len(orders) == 4
 
 
-def test_the_ranks_share_out_the_batch_of_one_process():
+def test_the_ranks_divide_the_single_device_batch():
     shares = refereed(sample, 95, 10, 100, 7, ranks=3).results
     assert sorted(sum(shares, [])) == sorted(shuffled(at, 100, 7) for at in range(95, 105))
 
 
-def test_the_order_is_the_released_one_so_that_saved_runs_resume_in_their_place():
+def test_the_order_never_changes_so_that_saved_runs_resume_at_the_same_example():
     places = 0, 1, 2, 999, 1000, 2500
     assert [shuffled(at, 1000, 7) for at in places] == [140, 364, 844, 337, 415, 205]

@@ -7,8 +7,11 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import shardlab
-from shardlab.data.corpus import Corpus, byte_tokenizer, encode
-from shardlab.data.text import END, in_pieces, read_text
+from shardlab.data.corpus import Corpus
+from shardlab.data.records import RecordStats
+from shardlab.data.text import END, read, split_document
+from shardlab.data.tokenizing import text_blocks
+from shardlab.data.vocabulary import Vocabulary, byte_tokenizer
 from shardlab.errors import InputError
 from shardlab.model import IGNORE, default_text
 from shardlab.train import Layout
@@ -17,6 +20,10 @@ from shardlab.train.job import prepare
 TEXTS = ["Crème brûlée,\nin “quotes”.", "Привет, мир", "日本語 🙂 \u2028 עברית"]
 LINES = "".join(json.dumps({"id": "7", "text": t}, ensure_ascii=False) + "\n\n" for t in TEXTS)
 SQUAD = {"version": "1", "data": [{"paragraphs": [{"context": t, "qas": []} for t in TEXTS]}]}
+
+
+def read_text(path, notify=print, encoding=None):
+    return read(path, RecordStats(), notify, encoding)
 
 
 def documents(path, content, tell=pytest.fail):
@@ -71,7 +78,7 @@ def test_text_that_only_begins_with_a_brace_is_text(tmp_path):
     assert documents(tmp_path / "a.txt", "{a, b} is a set") == ["{a, b} is a set"]
 
 
-def test_windows_western_encoding_is_guessed_aloud(tmp_path):
+def test_windows_western_encoding_is_guessed_with_a_notice(tmp_path):
     told, text = [], "Le café de l’hôtel est fermé à midi."
     assert documents(tmp_path / "a.txt", text.encode("cp1252"), told.append) == [text]
     assert "cp1252" in told[0]
@@ -97,20 +104,22 @@ def test_another_code_page_shows_as_misread_and_can_be_named(tmp_path):
     ],
     ids=range(7),
 )
-def test_what_cannot_be_read_is_refused_with_the_place(tmp_path, name, content, says):
+def test_what_cannot_be_read_is_refused_with_its_location(tmp_path, name, content, says):
     with pytest.raises(InputError, match=says):
         documents(tmp_path / name, content)
 
 
-def test_tokenizing_in_pieces_changes_no_token():
+def test_tokenizing_in_pieces_changes_no_token(tmp_path):
     text = default_text()[:100_000].strip()
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     trainer = trainers.BpeTrainer(vocab_size=500, special_tokens=["<|endoftext|>"])
     tokenizer.train_from_iterator([text], trainer)
-    pieces = list(in_pieces(text[at : at + 999] for at in range(0, len(text), 999)))
+    pieces = list(split_document(text[at : at + 999] for at in range(0, len(text), 999)))
     assert len(pieces) > 5
-    ids = np.concatenate(list(encode(pieces, tokenizer, 500)))
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    ids = np.concatenate([block.ids for block in text_blocks(pieces, Vocabulary(500, tmp_path))])
     assert ids.tolist() == [*tokenizer.encode(text).ids, 0]
 
 
@@ -122,8 +131,8 @@ def test_the_exported_byte_tokenizer_gives_the_bytes():
 def test_an_epoch_has_every_token_as_a_target_once(tmp_path):
     (tmp_path / "tokens").write_bytes(bytes(range(30)))
     corpus = Corpus(tmp_path / "tokens", vocab=256, seq=8)
-    shares = shardlab.launch(corpus.batch, 0, len(corpus), 0, ranks=2, backend="gloo").results
-    pairs = [p for tokens, targets in shares for p in zip(tokens.flatten(), targets.flatten())]
+    shares = shardlab.launch(corpus.shuffled, 0, len(corpus), 0, ranks=2, backend="gloo").results
+    pairs = [p for tokens, targets, _ in shares for p in zip(tokens.flatten(), targets.flatten())]
     assert sorted((int(a), int(b)) for a, b in pairs if b != IGNORE) == [
         (i, i + 1) for i in range(29)
     ]

@@ -1,13 +1,17 @@
 import pytest
 
-from shardlab.show.buckets import bucket_explorer, messages
+from shardlab.show.buckets import all_reduce_times, bucket_explorer
 from shardlab.show.formats import format_explorer
 from shardlab.show.zero import zero_explorer
 
 
 def test_a_network_that_keeps_up_leaves_one_bucket_and_one_that_does_not_is_always_busy():
-    assert messages(8, transfer_ms=60, latency_ms=1)[-1][1] == pytest.approx(100 + 1 + 60 / 8)
-    assert messages(200, transfer_ms=60, latency_ms=1)[-1][1] == pytest.approx(0.5 + 200 + 60)
+    assert all_reduce_times(8, transfer_ms=60, latency_ms=1)[-1][1] == pytest.approx(
+        100 + 1 + 60 / 8
+    )
+    assert all_reduce_times(200, transfer_ms=60, latency_ms=1)[-1][1] == pytest.approx(
+        0.5 + 200 + 60
+    )
 
 
 @pytest.mark.parametrize(

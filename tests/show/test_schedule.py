@@ -4,7 +4,7 @@ from matplotlib.colors import to_hex
 from shardlab.errors import InputError
 from shardlab.schedule import GENERATORS, Costs, Schedule, generate, simulate
 from shardlab.show.schedule import compare, schedule_explorer, side_by_side, timeline
-from shardlab.show.stepper import calls, moments, replay, stepper
+from shardlab.show.stepper import megatron_calls, replay, snapshots, stepper
 from shardlab.show.steps import step_through
 from shardlab.show.versions import version_timeline
 
@@ -78,15 +78,15 @@ def test_the_close_up_appears_when_it_is_needed_and_reaches_both_ends():
     assert "zbv: makespan 97.5" in box.view.value and " to 97.5;" in box.view.value
 
 
-def test_the_worked_case_has_three_sends_and_three_receives_a_rank():
+def test_the_worked_case_has_three_sends_and_three_receives_per_rank():
     for rank in range(2):
-        messages = [message for call in calls(rank, 2, 3) for message in call.messages]
+        messages = [message for call in megatron_calls(rank, 2, 3) for message in call.messages]
         assert sorted(source == rank for source, _, _ in messages) == [False] * 3 + [True] * 3
 
 
 @pytest.mark.parametrize(("p", "m"), [(1, 2), (2, 3), (4, 2), (3, 5)])
 def test_stepping_through_the_calls_ends_with_every_rank_finished(p, m):
-    last = moments([calls(rank, p, m) for rank in range(p)])[-1]
+    last = snapshots([megatron_calls(rank, p, m) for rank in range(p)])[-1]
     assert (last.time, last.states) == (3 * (m + p - 1), ["finished"] * p)
 
 

@@ -1,4 +1,4 @@
-"""Lesson 15: the mesh, one process's gradient and norm on it, a plan, and a checkpoint's boxes."""
+"""Lesson 15: mesh groups, gradients and their norm on a mesh, a layout, and resharding."""
 
 import math
 from functools import partial
@@ -38,7 +38,7 @@ def _unordered(groups: list[list[Any]]) -> list[list[str]]:
     return sorted(sorted(map(repr, group)) for group in groups)
 
 
-grouping = Check(
+mesh_groups = Check(
     name="mesh_groups", lesson=LESSON, forbid=["torch.distributed.device_mesh.init_device_mesh"]
 )
 
@@ -62,12 +62,12 @@ def _expect_groups(trial: Trial, choices: list[list[str]]) -> None:
         expect(got == expected, f"{case}: it begins {got[:2]}, expected {expected[:2]}.\n{hint}")
 
 
-@grouping.criterion("one axis", points=2)
+@mesh_groups.criterion("one axis", points=2)
 def one_axis(trial: Trial) -> None:
     _expect_groups(trial, [["tp"], ["cp"], ["dp"], ["pp"]])
 
 
-@grouping.criterion("several axes, or none", points=1, after=one_axis)
+@mesh_groups.criterion("several axes, or none", points=1, after=one_axis)
 def several_axes(trial: Trial) -> None:
     _expect_groups(trial, [["dp", "cp"], ["tp", "pp"], ["tp", "cp", "dp", "pp"], []])
 
@@ -90,7 +90,7 @@ _SLICING = [
     "partial",
     "ring",
 ]
-stepping = Check(
+mesh_backward = Check(
     name="mesh_backward",
     lesson=LESSON,
     forbid=["shardlab.train.trainer"],
@@ -121,16 +121,16 @@ def _on_meshes(answer: Answer, weights: dict[str, Tensor], tokens: Tensor, targe
             lambda _, args, seen=seen: seen.append(args[0].numel())
         )
         loss = answer(model, tokens.clone(), targets.clone(), groups)
-        pieces = {
+        shards = {
             name: (param.grad, [(cut.dim, cut.start, cut.stop - cut.start) for cut in cuts(param)])
             for name, param in model.named_parameters()
         }
-        found.append({"loss": loss, "pieces": pieces, "tokens": sum(seen)})
+        found.append({"loss": loss, "shards": shards, "tokens": sum(seen)})
     return found
 
 
-def _partners(cases: list[Any], index: int, axis: str) -> list[Any]:
-    """What the ranks found that are on one line of the mesh with the rank of `cases[index]`."""
+def _group_results(cases: list[Any], index: int, axis: str) -> list[Any]:
+    """Return the results of the ranks in the same `axis` group as the rank of `cases[index]`."""
     rank, mesh = divmod(index, len(_MESHES))
     shape = dict(zip(_AXES, _MESHES[mesh]))
     (line,) = (group for group in _groups(shape, [axis]) if rank in group)
@@ -139,10 +139,12 @@ def _partners(cases: list[Any], index: int, axis: str) -> list[Any]:
 
 def _gradient_hint(cases: list[Any], index: int, name: str, expected: Tensor, got: Tensor) -> str:
     _, (dp, cp, tp), found = cases[index]
-    is_cut = bool(found["pieces"][name][1])
+    is_sharded = bool(found["shards"][name][1])
 
     def agree(axis: str) -> bool:
-        return all(same(other["pieces"][name][0], got) for other in _partners(cases, index, axis))
+        return all(
+            same(other["shards"][name][0], got) for other in _group_results(cases, index, axis)
+        )
 
     if not got.isfinite().all():
         return ""
@@ -151,9 +153,9 @@ def _gradient_hint(cases: list[Any], index: int, name: str, expected: Tensor, go
     for axis in ("dp", "cp"):
         if not agree(axis):
             return f"It differs along {axis}. Every gradient must be summed over dp and cp."
-    if tp > 1 and is_cut and agree("tp"):
+    if tp > 1 and is_sharded and agree("tp"):
         return "This weight is sharded over tp, so its shards must not be added."
-    if not is_cut and not agree("tp"):
+    if not is_sharded and not agree("tp"):
         return (
             "This weight is replicated. Each tp rank has the gradient of only that rank's tokens."
         )
@@ -161,15 +163,15 @@ def _gradient_hint(cases: list[Any], index: int, name: str, expected: Tensor, go
 
 
 def _mesh_runs(trial: Trial) -> tuple[GPT, Tensor, list[Any]]:
-    """The model in one process, its real tokens' losses, and each rank's cases."""
+    """Return the single-device model, the losses of its real tokens, and each rank's cases."""
     weights = {name: 0.5 * draw(trial, *shape) for name, shape in _CONFIG.shapes().items()}
     tokens, targets = torch.randint(_CONFIG.vocab, (2, 4, 8), generator=trial.generator)
     targets[0, trial.vary(1, 2, 3) :] = IGNORE
     travels = sum(weight.nbytes for weight in weights.values())
     run = trial.launch(_on_meshes, weights, tokens, targets, ranks=4, travels=travels)
     with torch.enable_grad():
-        whole = _model(weights)
-        losses = F.cross_entropy(whole(tokens).mT, targets, ignore_index=IGNORE, reduction="none")
+        full = _model(weights)
+        losses = F.cross_entropy(full(tokens).mT, targets, ignore_index=IGNORE, reduction="none")
         losses = losses[targets != IGNORE]
         losses.mean().backward()
     cases = [
@@ -177,10 +179,10 @@ def _mesh_runs(trial: Trial) -> tuple[GPT, Tensor, list[Any]]:
         for rank, results in enumerate(run.results)
         for sizes, found in zip(_MESHES, results)
     ]
-    return whole, losses.detach(), cases
+    return full, losses.detach(), cases
 
 
-@stepping.criterion("the single-device loss, on every rank", points=2)
+@mesh_backward.criterion("the single-device loss, on every rank", points=2)
 def same_loss(trial: Trial) -> None:
     _, losses, cases = _mesh_runs(trial)
     for index, (case, (_, _, tp), found) in enumerate(cases):
@@ -191,7 +193,7 @@ def same_loss(trial: Trial) -> None:
             if any(math.isclose(got, losses.sum() / n, rel_tol=1e-4) for n in range(1, 33)):
                 return "The sum is right. Divide it by the global count of real tokens."
             for axis in ("dp", "cp"):
-                others = [other["loss"] for other in _partners(cases, index, axis)]
+                others = [other["loss"] for other in _group_results(cases, index, axis)]
                 if math.isfinite(got) and any(other != got for other in others):
                     return f"It differs along {axis}. The loss is summed over dp and cp."
             return ""
@@ -199,12 +201,12 @@ def same_loss(trial: Trial) -> None:
         expect_close(found["loss"], losses.mean(), f"{case}: the loss", hint)
 
 
-@stepping.criterion("the single-device gradients", points=3, after=same_loss)
+@mesh_backward.criterion("the single-device gradients", points=3, after=same_loss)
 def same_gradients(trial: Trial) -> None:
-    whole, _, cases = _mesh_runs(trial)
+    full, _, cases = _mesh_runs(trial)
     for index, (case, _, found) in enumerate(cases):
-        for name, param in whole.named_parameters():
-            (got, bounds), expected = found["pieces"][name], param.grad
+        for name, param in full.named_parameters():
+            (got, bounds), expected = found["shards"][name], param.grad
             assert expected is not None
             for bound in bounds:
                 expected = expected.narrow(*bound)
@@ -212,14 +214,14 @@ def same_gradients(trial: Trial) -> None:
             expect_close(got, expected, f"{case}: the gradient of {name}", hint)
 
 
-@stepping.criterion("a rank runs only its share of the tokens", points=1, after=same_gradients)
+@mesh_backward.criterion("a rank runs only its share of the tokens", points=1, after=same_gradients)
 def own_share(trial: Trial) -> None:
     for case, (dp, cp, _), found in _mesh_runs(trial)[2]:
         share = 32 // (dp * cp)
         expect(found["tokens"] <= share, f"{case}: it ran {found['tokens']} tokens, not {share}.")
 
 
-norming = Check(name="global_norm", lesson=LESSON)
+global_norm = Check(name="global_norm", lesson=LESSON)
 _SHAPE = {"pp": 2, "dp": 1, "tp": 2}
 
 
@@ -229,24 +231,27 @@ def _norm(answer: Answer, own: dict[str, Tensor], split: Any, shape: Any) -> Any
 
 def _expect_norm(trial: Trial, shape: dict[str, int], scale: float, dtype: torch.dtype) -> Any:
     first, second = (axis for axis in shape if shape[axis] > 1)
-    places = list(product(range(shape[first]), range(shape[second])))
+    all_coordinates = list(product(range(shape[first]), range(shape[second])))
     split = {"whole": [], "cut": [second], "stage": [first], "both": [first, second]}
     split["short"] = [second]
-    pieces: dict[tuple[Any, ...], Tensor] = {}
+    shards: dict[tuple[Any, ...], Tensor] = {}
     grads: list[dict[str, Tensor]] = []
-    for place in places:
+    for coordinates in all_coordinates:
         grads.append({})
         for name, axes in split.items():
-            key = name, *(index for axis, index in zip((first, second), place) if axis in axes)
-            rows = 0 if name == "short" and place[1] else trial.vary(3, 4, 5)
-            piece = (scale * draw(trial, rows, 4)).to(dtype)
-            grads[-1][name] = pieces.setdefault(key, piece)
+            key = (
+                name,
+                *(index for axis, index in zip((first, second), coordinates) if axis in axes),
+            )
+            rows = 0 if name == "short" and coordinates[1] else trial.vary(3, 4, 5)
+            shard = (scale * draw(trial, rows, 4)).to(dtype)
+            grads[-1][name] = shards.setdefault(key, shard)
 
     def norm(tensors: Any) -> float:
         return math.sqrt(sum(t.double().square().sum() for t in tensors))
 
     case = f"{shape} in {str(dtype).removeprefix('torch.')}"
-    ranks = len(places)
+    ranks = len(all_coordinates)
     run = trial.launch(_norm, Own(grads), split, shape, ranks=ranks, case=case, travels=2 * ranks)
     everything = norm(grad for own in grads for grad in own.values())
     for rank, got in enumerate(run.results):
@@ -255,7 +260,7 @@ def _expect_norm(trial: Trial, shape: dict[str, int], scale: float, dtype: torch
             if not math.isfinite(value):
                 is_half = dtype == torch.float16
                 return "A square overflowed. Convert to float64 first." if is_half else ""
-            if math.isclose(value, norm(pieces.values()) ** 2, rel_tol=1e-3):
+            if math.isclose(value, norm(shards.values()) ** 2, rel_tol=1e-3):
                 return "That is the square of the norm."
             if math.isclose(value, everything, rel_tol=1e-3):
                 return "Copies were counted once for each rank that holds them."
@@ -263,28 +268,28 @@ def _expect_norm(trial: Trial, shape: dict[str, int], scale: float, dtype: torch
                 return "That is at most the norm of this rank's own shards."
             return "Count each shard once, however many ranks hold a copy of it."
 
-        expect_close(got, norm(pieces.values()), f"{case}: rank {rank}'s norm", hint)
+        expect_close(got, norm(shards.values()), f"{case}: rank {rank}'s norm", hint)
     return run
 
 
-@norming.criterion("counts each element once, on two meshes", points=3)
+@global_norm.criterion("counts each element once, on two meshes", points=3)
 def counts_once(trial: Trial) -> None:
     _expect_norm(trial, _SHAPE, 1, torch.float32)
     _expect_norm(trial, {"dp": 2, "tp": 3}, 1, torch.float32)
 
 
-@norming.criterion("large gradients in float16", points=1, after=counts_once)
+@global_norm.criterion("large gradients in float16", points=1, after=counts_once)
 def half(trial: Trial) -> None:
     _expect_norm(trial, _SHAPE, 1000, torch.float16)
 
 
-@norming.criterion("one all-reduce of one number", points=1, after=counts_once)
+@global_norm.criterion("one all-reduce of one number", points=1, after=counts_once)
 def one_number(trial: Trial) -> None:
     sizes = [call.numel for call in _expect_norm(trial, _SHAPE, 1, torch.float32).trace.calls[0]]
     expect(sizes == [1], f"Rank 0's calls carried {sizes} numbers. Sum on each rank first.")
 
 
-planning = Check(name="my_layout", lesson=LESSON, allow=ALWAYS_FORBIDDEN)
+my_layout = Check(name="my_layout", lesson=LESSON, allow=ALWAYS_FORBIDDEN)
 _CLUSTER = Cluster.of("a100", 32, memory=40, network=3)
 _SOFTWARE = Software(fuses_kernels=True, stalls=False)
 _JOB = Job(MODELS["llama3-8b"], _CLUSTER, 128, 4096, software=_SOFTWARE)
@@ -309,7 +314,7 @@ def _planned(trial: Trial) -> Plan:
         raise Failure(f"That layout cannot run: {error}.") from None
 
 
-@planning.criterion("runs, and fits in memory", points=1)
+@my_layout.criterion("runs, and fits in memory", points=1)
 def fits(trial: Trial) -> None:
     found = _planned(trial)
     size, part = max(zip(found.memory, found.memory._fields))
@@ -332,22 +337,22 @@ def _expect_within(trial: Trial, budget: float) -> None:
     )
 
 
-@planning.criterion("a step within 7.2 s", points=1, after=fits)
+@my_layout.criterion("a step within 7.2 s", points=1, after=fits)
 def good(trial: Trial) -> None:
     _expect_within(trial, 7.2)
 
 
-@planning.criterion("a step within 5.3 s", points=2, after=good)
+@my_layout.criterion("a step within 5.3 s", points=2, after=good)
 def better(trial: Trial) -> None:
     _expect_within(trial, 5.3)
 
 
-loading = Check(name="load_box", lesson=LESSON)
-Box = tuple[tuple[int, ...], Tensor]
+load_box = Check(name="load_box", lesson=LESSON)
+SavedShard = tuple[tuple[int, ...], Tensor]
 
 
 def _load(answer: Answer, cases: list[tuple[Any, ...]]) -> list[tuple[str, Any]]:
-    """For each case, how the call ended, and what it gave."""
+    """Return, for each case, the outcome of the call and its result."""
     found: list[tuple[str, Any]] = []
     for case in cases:
         try:
@@ -362,16 +367,16 @@ def _load(answer: Answer, cases: list[tuple[Any, ...]]) -> list[tuple[str, Any]]
     return found
 
 
-def _tiles(whole: Tensor, parts: tuple[int, ...], offset: int) -> list[Box]:
-    """The boxes of `torch.chunk` on each dimension, with empty ones, moved by `offset`."""
-    edges = [[min(i * -(-n // p), n) for i in range(p + 1)] for n, p in zip(whole.shape, parts)]
+def _split(full: Tensor, parts: tuple[int, ...], offset: int) -> list[SavedShard]:
+    """Split every dimension as `torch.chunk` does, keep empty shards, and shift by `offset`."""
+    edges = [[min(i * -(-n // p), n) for i in range(p + 1)] for n, p in zip(full.shape, parts)]
     return [
-        (tuple(a + offset for a, _ in box), whole[tuple(slice(*ends) for ends in box)].clone())
+        (tuple(a + offset for a, _ in box), full[tuple(slice(*ends) for ends in box)].clone())
         for box in product(*map(pairwise, edges))
     ]
 
 
-def _expect_boxes(trial: Trial, offset: int) -> None:
+def _expect_resharding(trial: Trial, offset: int) -> None:
     n, cases, wanted = trial.vary(7, 9, 11), [], []
     for shape, before, after, dtype in [
         ((n,), (3,), (2,), torch.float32),
@@ -379,38 +384,38 @@ def _expect_boxes(trial: Trial, offset: int) -> None:
         ((5, n), (1, 2), (4, 1), torch.bfloat16),
         ((4, n, 3), (2, 3, 1), (3, 2, 2), torch.float64),
     ]:
-        whole = trial.randn(*shape).to(dtype)
-        saved = _tiles(whole, before, offset)
+        full = trial.randn(*shape).to(dtype)
+        saved = _split(full, before, offset)
         trial.rng.shuffle(saved)
-        for corner, piece in _tiles(whole, after, offset):
-            cases.append((saved, corner, tuple(piece.shape)))
-            wanted.append(piece)
+        for corner, shard in _split(full, after, offset):
+            cases.append((saved, corner, tuple(shard.shape)))
+            wanted.append(shard)
     found = trial.launch(_load, cases, ranks=1).results[0]
-    for (_, corner, shape), (ending, got), piece in zip(cases, found, wanted):
+    for (_, corner, shape), (outcome, got), shard in zip(cases, found, wanted):
         what = f"the shard of shape {shape} at offset {corner}"
-        expect(ending != "out of memory", f"{what}: do not build the full parameter.")
-        expect_close(got, piece, what)
+        expect(outcome != "out of memory", f"{what}: do not build the full parameter.")
+        expect_close(got, shard, what)
         expect(
-            got.dtype == piece.dtype, f"{what} is {got.dtype}, but it was saved as {piece.dtype}."
+            got.dtype == shard.dtype, f"{what} is {got.dtype}, but it was saved as {shard.dtype}."
         )
 
 
-@loading.criterion("any layout from any other, in 1 to 3 dimensions", points=2)
+@load_box.criterion("any layout from any other, in 1 to 3 dimensions", points=2)
 def reshards(trial: Trial) -> None:
-    _expect_boxes(trial, 0)
+    _expect_resharding(trial, 0)
 
 
-@loading.criterion("a parameter too large to build", points=1, after=reshards)
-def far_corner(trial: Trial) -> None:
-    _expect_boxes(trial, 10**12)
+@load_box.criterion("a parameter too large to build", points=1, after=reshards)
+def huge_offset(trial: Trial) -> None:
+    _expect_resharding(trial, 10**12)
 
 
-@loading.criterion("raises ValueError if elements are missing", points=1, after=reshards)
+@load_box.criterion("raises ValueError if elements are missing", points=1, after=reshards)
 def missing(trial: Trial) -> None:
-    saved = _tiles(trial.randn(4, 6), (2, 2), 0)[:-1]
-    ((ending, _),) = trial.launch(_load, [(saved, (1, 2), (2, 2))], ranks=1).results[0]
-    refused = ending == "refused"
+    saved = _split(trial.randn(4, 6), (2, 2), 0)[:-1]
+    ((outcome, _),) = trial.launch(_load, [(saved, (1, 2), (2, 2))], ranks=1).results[0]
+    refused = outcome == "refused"
     expect(refused, "One element of the shard was never saved, but no ValueError was raised.")
 
 
-CATALOGUE = (grouping, stepping, norming, planning, loading)
+CATALOGUE = (mesh_groups, mesh_backward, global_norm, my_layout, load_box)

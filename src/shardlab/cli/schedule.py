@@ -10,7 +10,7 @@ from shardlab.errors import InputError
 from shardlab.schedule import GENERATORS, Costs, Deadlock, Schedule, load, simulate, write_csv
 from shardlab.schedule.search import search
 
-_PRINTED = 2000  # actions; more than that is for --json or --csv
+_MAX_PRINTED = 2000  # actions; longer schedules need --json or --csv
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,14 +18,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("source", metavar="NAME|FILE.csv|search", help=f"the names: {', '.join(GENERATORS)}")
     add("--ranks", type=int, metavar="P")
     add("--microbatches", type=int, metavar="M")
-    add("--chunks", type=int, metavar="V", help="a rank, for interleaved and looped-bfs (2)")
+    add("--chunks", type=int, metavar="V", help="per rank, for interleaved and looped-bfs (2)")
     add("--encoding", metavar="NAME", help=f"of a file, {encoding.HELP}")
     add("--group", type=int, metavar="SIZE", help="microbatches in a group, for interleaved")
     add("--costs", default="", help="F=1,B=2,I=1,W=1,FB=3,p2p=0; F=18:16:21 is for each stage")
     add("--max-in-flight", type=int, metavar="COUNT", help="activations that a rank may hold")
     add("--time-limit", type=float, default=30, metavar="S", help="seconds for a search (30)")
     add("--json", action="store_true", help="print order, makespan, bubble and peak_in_flight")
-    add("--csv", type=Path, metavar="FILE", help="save the rows as torch reads them")
+    add("--csv", type=Path, metavar="FILE", help="save the schedule in torch's format")
     add("--plot", type=Path, metavar="FILE", help="draw the timeline as .png, .svg or .pdf")
 
 
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
     costs = Costs.parse(args.costs)
     _check_outputs(args)
     try:
-        schedule, proof = _obtain(args, costs)
+        schedule, search_info = _load_or_search(args, costs)
     except Deadlock as deadlock:
         _plot(deadlock.so_far.schedule, costs, args.plot)
         raise
@@ -51,22 +51,24 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         names = "makespan", "bubble", "idle_share", "peak_in_flight"
         print(
-            json.dumps({"order": schedule.order, **{n: getattr(result, n) for n in names}, **proof})
+            json.dumps(
+                {"order": schedule.order, **{n: getattr(result, n) for n in names}, **search_info}
+            )
         )
         return
-    few = sum(map(len, schedule.rows)) <= _PRINTED
-    print(schedule if few else "The rows are too long to print: use --csv or --json.")
+    is_short = sum(map(len, schedule.rows)) <= _MAX_PRINTED
+    print(schedule if is_short else "The schedule is too long to print: use --csv or --json.")
     print(f"makespan   {result.makespan:.10g}")
     print(f"bubble     {result.bubble:.4f} of busy time, {result.idle_share:.4f} of the step")
     print(f"in flight  {' '.join(map(str, result.peak_in_flight))}")
-    if proof:
-        gap = f"not proved optimal; the optimum is at least {proof['lower_bound']:.10g}"
-        print(f"search     {'proved optimal' if proof['proved'] else gap}")
+    if search_info:
+        gap = f"not proved optimal; the optimum is at least {search_info['lower_bound']:.10g}"
+        print(f"search     {'proved optimal' if search_info['proved'] else gap}")
         if schedule.name != "search":
-            print(f"           these are the rows of {schedule.name}, which beat those found")
+            print(f"           this is {schedule.name}, which beat the search's own result")
 
 
-def _obtain(args: argparse.Namespace, costs: Costs) -> tuple[Schedule, dict[str, Any]]:
+def _load_or_search(args: argparse.Namespace, costs: Costs) -> tuple[Schedule, dict[str, Any]]:
     if args.source != "search":
         shape = args.ranks, args.microbatches, args.chunks, args.group
         return load(args.source, *shape, args.encoding), {}
@@ -79,7 +81,7 @@ def _obtain(args: argparse.Namespace, costs: Costs) -> tuple[Schedule, dict[str,
 
 
 def _check_outputs(args: argparse.Namespace) -> None:
-    """Before a search, so that its result is not lost to a mistyped path."""
+    """Check the output paths first, so that a typing mistake cannot waste a long search."""
     if args.plot and args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"cannot draw {args.plot}: end its name in .png, .svg or .pdf")
     for path in filter(None, [args.csv, args.plot]):

@@ -1,7 +1,7 @@
-"""Text in, batches out.
+"""From users' files to batches of tokens.
 
-text, records, token_files, compressed    the files that users bring
-vocabulary, chat, tokenizing              those as tokens
-store                                     the tokens on the disk
-splits, corpus, order                     rows of them, and which rows each rank gets
+- `text`, `records`, `messages`, `parquet`, `token_files`, `compressed`: reading the files.
+- `vocabulary`, `chat`, `tokenizing`: converting them to tokens.
+- `store`, `cache`: keeping the tokens on disk.
+- `splits`, `corpus`, `order`: making sequences, and choosing each rank's sequences.
 """

@@ -1,4 +1,4 @@
-"""Tokens that are kept for other runs. Only their owner can read them, and old ones are removed."""
+"""A cache of tokenized files for later runs. Only its owner can read it, and old entries expire."""
 
 import os
 import time
@@ -6,8 +6,8 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-MOST_BYTES = 20 * 10**9
-MOST_DAYS = 30  # since a run last used them
+MAX_BYTES = 20 * 10**9
+MAX_DAYS = 30  # since a run last used them
 
 
 def folder() -> Path:
@@ -25,12 +25,12 @@ def trim() -> None:
     for path in folder().glob("*"):
         with suppress(FileNotFoundError):  # another run is trimming too
             entries[path.name.partition(".")[0]][path] = path.stat()
-    used = {key: max(s.st_mtime for s in files.values()) for key, files in entries.items()}
-    room, oldest = MOST_BYTES, time.time() - MOST_DAYS * 86_400
-    for key in sorted(entries, key=used.__getitem__, reverse=True):
+    last_used = {key: max(s.st_mtime for s in files.values()) for key, files in entries.items()}
+    bytes_left, oldest = MAX_BYTES, time.time() - MAX_DAYS * 86_400
+    for key in sorted(entries, key=last_used.__getitem__, reverse=True):
         size = sum(status.st_size for status in entries[key].values())
-        if size <= room and used[key] >= oldest:
-            room -= size
+        if size <= bytes_left and last_used[key] >= oldest:
+            bytes_left -= size
             continue
-        for path in sorted(entries[key]):  # the .bin first, since it means "complete"
+        for path in sorted(entries[key]):  # the .bin first, because it marks a complete entry
             path.unlink(missing_ok=True)

@@ -1,7 +1,7 @@
-"""A conversation as tokens, through a model's chat template, and which of them the loss counts.
+"""Tokenizing a conversation with a model's chat template, and computing its loss mask.
 
-Few templates mark the assistant's text, and some leave text out without a word. Both are found by
-putting markers in the messages, and looking for those in what the template writes.
+Few templates mark the assistant's text, and some silently drop text. We detect both by inserting
+markers into the messages, and searching for the markers in the template's output.
 """
 
 import json
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from jinja2 import TemplateError
 
-from shardlab.data.messages import REASONING_FIELDS, Message, is_learned
+from shardlab.data.messages import REASONING_FIELDS, Message, is_in_loss
 from shardlab.data.records import Conversation
 from shardlab.errors import InputError
 
@@ -30,12 +30,12 @@ PLAIN_TEMPLATE = (
 )
 """For a model that has no template of its own."""
 
-# What was done to keep a text, or what was left out by the template's design.
+# Notices for the user: how we preserved some text, or what the template drops on purpose.
 SYSTEM_MOVED = "the template drops the system prompt, so it begins the first user message"
 REASONING_KEPT = "the template drops the last answer's reasoning, so it was put back"
 REASONING_DROPPED = "the template leaves out the reasoning of earlier turns, as it does in use"
 
-# Characters for private use. A template does not find the second when it looks for "</think>".
+# Unicode private-use characters. `_HIDDEN_END` hides "</think>" from a template that looks for it.
 _MARKER, _HIDDEN_END = "\ue000answer\ue001", "\ue002"
 _END_OF_REASONING = "</think>"
 
@@ -43,24 +43,24 @@ _END_OF_REASONING = "</think>"
 def encode_conversation(
     conversation: Conversation, tokenizer: Any, changes: Counter[str]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Its tokens, and for each whether it counts. `tokenizer` is one of transformers'.
+    """Return the conversation's token IDs and loss mask. `tokenizer` is a transformers tokenizer.
 
-    What counts is all that the assistant must write: its answers, and the marks that end its turns.
-    `changes` counts the conversations in which each of the three things above happened.
+    The loss covers everything that the assistant must write: its answers, and the tokens that end
+    its turns. `changes` counts the conversations to which each of the notices above applies.
     """
     render = partial(_render, tokenizer, conversation.options)
-    messages = _with_all_text_kept(conversation, render, changes)
+    messages = _preserve_text(conversation, render, changes)
     text = render(messages)
     encoded = tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
     starts, ends = np.array(encoded.offsets, np.int64).reshape(-1, 2).T
-    counts = np.zeros(len(starts), bool)
+    loss_mask = np.zeros(len(starts), bool)
     for turn, message in enumerate(messages):
-        if is_learned(message):
-            span = _span_of_calls if "tool_calls" in message else _span
+        if is_in_loss(message):
+            span = _tool_call_span if "tool_calls" in message else _answer_span
             first, last = span(messages, turn, text, render)
             # A token's offsets may leave out its spaces, and so be empty.
-            counts |= (ends > first) & (np.minimum(starts, ends - 1) < last)
-    return np.array(encoded.ids, np.int64), counts
+            loss_mask |= (ends > first) & (np.minimum(starts, ends - 1) < last)
+    return np.array(encoded.ids, np.int64), loss_mask
 
 
 def _render(
@@ -79,17 +79,17 @@ def _render(
 
 
 def _with_marker(text: str, marker: str) -> str:
-    """The marker goes before any spaces at the end, which a template may remove."""
+    """Insert the marker before any trailing whitespace, which a template may remove."""
     return text.rstrip() + marker + text[len(text.rstrip()) :]
 
 
-def _is_in(text: str, rendered: str) -> bool:
+def _appears_in(text: str, rendered: str) -> bool:
     escaped = (json.dumps(text.strip(), ensure_ascii=flag)[1:-1] for flag in (False, True))
     return text.strip() in rendered or any(form in rendered for form in escaped)
 
 
-def _lost(messages: list[Message], render: Any) -> set[tuple[int, str]]:
-    """Each part that does not reach the template's output: its message's index, and its kind."""
+def _dropped_parts(messages: list[Message], render: Any) -> set[tuple[int, str]]:
+    """Return (message index, kind) for each part that is missing from the template's output."""
     expected: dict[tuple[int, str], list[str]] = {}
 
     def mark(turn: int, kind: str, text: str) -> str:
@@ -104,13 +104,13 @@ def _lost(messages: list[Message], render: Any) -> set[tuple[int, str]]:
         marked: Message = {
             n: mark(turn, "reasoning", message[n]) for n in REASONING_FIELDS if n in message
         }
-        thought, end, answer = "", "", message["content"]
+        reasoning, end, answer = "", "", message["content"]
         if message["role"] == "assistant":
             end = _HIDDEN_END if _HIDDEN_END in answer else _END_OF_REASONING
-            thought, end, answer = answer.rpartition(end)
-        if thought.replace("<think>", "").strip():
-            thought = mark(turn, "reasoning", thought)
-        marked["content"] = thought + end + mark(turn, "text", answer)
+            reasoning, end, answer = answer.rpartition(end)
+        if reasoning.replace("<think>", "").strip():
+            reasoning = mark(turn, "reasoning", reasoning)
+        marked["content"] = reasoning + end + mark(turn, "text", answer)
         if calls := message.get("tool_calls"):
             marked["tool_calls"] = [
                 _renamed(call, mark(turn, f"tool call {number}", call["function"]["name"]))
@@ -121,7 +121,7 @@ def _lost(messages: list[Message], render: Any) -> set[tuple[int, str]]:
     return {
         part
         for part, texts in expected.items()
-        if not any(_is_in(text.replace("<think>", ""), rendered) for text in texts)
+        if not any(_appears_in(text.replace("<think>", ""), rendered) for text in texts)
     }
 
 
@@ -137,28 +137,28 @@ def _with_reasoning_as_text(message: Message) -> Message:
     return rest | {"content": content.replace(_END_OF_REASONING, _HIDDEN_END)}
 
 
-def _with_all_text_kept(
-    conversation: Conversation, render: Any, changes: Counter[str]
-) -> list[Message]:
-    """The messages, changed so that the template writes all of their text. Or an error."""
+def _preserve_text(conversation: Conversation, render: Any, changes: Counter[str]) -> list[Message]:
+    """Change the messages so that the template writes all their text, or raise `InputError`."""
     messages = list(conversation.messages)
-    lost = _lost(messages, render)
-    if (0, "text") in lost and [m["role"] for m in messages[:2]] == ["system", "user"]:
+    dropped = _dropped_parts(messages, render)
+    if (0, "text") in dropped and [m["role"] for m in messages[:2]] == ["system", "user"]:
         system, first = messages[:2]
         messages[:2] = [first | {"content": f"{system['content']}\n\n{first['content']}"}]
         changes[SYSTEM_MOVED] += 1
-        lost = _lost(messages, render)
-    last_question = max((at for at, m in enumerate(messages) if m["role"] == "user"), default=-1)
-    if needed := [turn for turn, kind in lost if kind == "reasoning" and turn > last_question]:
+        dropped = _dropped_parts(messages, render)
+    last_question = max(
+        (index for index, m in enumerate(messages) if m["role"] == "user"), default=-1
+    )
+    if needed := [turn for turn, kind in dropped if kind == "reasoning" and turn > last_question]:
         for turn in needed:
             messages[turn] = _with_reasoning_as_text(messages[turn])
         changes[REASONING_KEPT] += 1
-        lost = _lost(messages, render)
-    by_design = {
-        (turn, kind) for turn, kind in lost if kind == "reasoning" and turn < last_question
+        dropped = _dropped_parts(messages, render)
+    expected_drops = {
+        (turn, kind) for turn, kind in dropped if kind == "reasoning" and turn < last_question
     }
-    changes.update([REASONING_DROPPED] * bool(by_design))
-    for turn, kind in sorted(lost - by_design):
+    changes.update([REASONING_DROPPED] * bool(expected_drops))
+    for turn, kind in sorted(dropped - expected_drops):
         number, role = turn + 1 + len(conversation.messages) - len(messages), messages[turn]["role"]
         what = f"the {kind}" if kind in ("text", "reasoning") else kind
         raise InputError(
@@ -167,7 +167,7 @@ def _with_all_text_kept(
     if "tools" in conversation.options and render(messages) == render(messages, tools=None):
         raise InputError('the model\'s chat template leaves out its "tools"')
     for value in _arguments(messages):
-        if not _is_in(value, render(messages)):
+        if not _appears_in(value, render(messages)):
             raise InputError(
                 f"the model's chat template leaves out the tool's argument {value!r:.40}"
             )
@@ -187,34 +187,36 @@ def _around_marker(rendered: str) -> tuple[str, str]:
     return before, after
 
 
-def _start_of(ending: str, text: str) -> int:
-    """Where `text` starts to agree with the end of `ending`."""
+def _common_suffix_start(ending: str, text: str) -> int:
+    """Return the index in `text` of the longest suffix that it shares with `ending`."""
     return len(text) - len(commonprefix([ending[::-1], text[::-1]]))
 
 
-def _span(messages: list[Message], turn: int, text: str, render: Any) -> tuple[int, int]:
-    """Where in `text` the assistant's turn begins and ends."""
+def _answer_span(messages: list[Message], turn: int, text: str, render: Any) -> tuple[int, int]:
+    """Return where in `text` the assistant's message number `turn` begins and ends."""
     marked = [*messages[:turn], {"role": "assistant", "content": _MARKER}]
     before, after = _around_marker(render(marked + messages[turn + 1 :]))
-    first, last = len(commonprefix([before, text])), _start_of(after, text)
-    # A template may open the turn with more than it gives as a prompt, such as Qwen3's <think>.
+    first, last = len(commonprefix([before, text])), _common_suffix_start(after, text)
+    # A template may start the turn with more than its generation prompt, such as Qwen3's <think>.
     if turn and text.startswith(prompt := render(messages[:turn], prompt=True)):
         first = min(first, len(prompt))
     closing = _around_marker(render(marked))[1]
     return first, last + len(commonprefix([closing, text[last:]]))
 
 
-def _span_of_calls(messages: list[Message], turn: int, text: str, render: Any) -> tuple[int, int]:
-    """As `_span`, for a turn that must keep its tool calls, because later messages answer them."""
+def _tool_call_span(messages: list[Message], turn: int, text: str, render: Any) -> tuple[int, int]:
+    """Like `_answer_span`, for a turn whose tool calls must stay because later messages reply."""
 
-    def end_of(at: int, marked: Message, prompt: bool) -> int:
-        """Where the text that follows the marker ends, when message `at` is the last one."""
-        shortened = [*messages[:at], marked]
-        place = _start_of(_around_marker(render(shortened + messages[at + 1 :]))[1], text)
+    def end_of(index: int, marked: Message, prompt: bool) -> int:
+        """Return where the text after the marker ends, if message `index` is the last one."""
+        shortened = [*messages[:index], marked]
+        offset = _common_suffix_start(
+            _around_marker(render(shortened + messages[index + 1 :]))[1], text
+        )
         closing = _around_marker(render(shortened, prompt=prompt))[1]
-        shared = commonprefix([closing, text[place:]])
-        # A prompt may end in <think> where the text has <tool_call>: those share no whole mark.
-        return place + len(shared if shared == closing else re.sub(r"<[^<>]*$", "", shared))
+        shared = commonprefix([closing, text[offset:]])
+        # A prompt may end in <think> where the text has <tool_call>. Ignore their shared "<t".
+        return offset + len(shared if shared == closing else re.sub(r"<[^<>]*$", "", shared))
 
     if turn == 0:
         raise InputError("it begins with a tool call, and has no question")

@@ -1,4 +1,4 @@
-"""Files that may be compressed, as their names say."""
+"""Opening files that may be compressed. The file's extension says how."""
 
 import bz2
 import gzip
@@ -14,12 +14,12 @@ from shardlab.errors import InputError
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
-def open_plain(path: Path, mode: str, **options: Any) -> Any:
+def open_decompressed(path: Path, mode: str, **options: Any) -> Any:
     return _OPENERS.get(path.suffix.lower(), open)(path, mode, **options)
 
 
-def suffix_of(path: Path) -> str:
-    """Of what is inside: ".jsonl" for chats.JSONL.gz."""
+def inner_suffix(path: Path) -> str:
+    """Return the extension of the decompressed file: ".jsonl" for chats.JSONL.gz."""
     return (path.with_suffix("") if path.suffix.lower() in _OPENERS else path).suffix.lower()
 
 

@@ -1,4 +1,4 @@
-"""Stored tokens as rows of a batch. A rank reads only its own rows."""
+"""Reading stored tokens as batches of sequences. Each rank reads only the sequences it needs."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -19,20 +19,20 @@ Span = tuple[int, int]  # where some tokens start and stop in the file
 
 
 class Batch(NamedTuple):
-    tokens: Tensor  # all are (rows, seq)
-    targets: Tensor  # IGNORE where there is nothing to learn
-    documents: Tensor | None  # each token's document, if documents are masked
+    tokens: Tensor  # all three have shape (sequences, seq)
+    targets: Tensor  # IGNORE for tokens that are not in the loss
+    documents: Tensor | None  # the document ID of each token, if documents are masked
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """Documents end to end, cut into rows of `seq` targets. The last row may be short."""
+    """Concatenated documents, split into sequences of `seq` targets. The last may be shorter."""
 
     path: Path
     vocab: int
     seq: int
     mask_documents: bool = False
-    spans: tuple[Span, ...] | None = None  # where it is not the whole file
+    spans: tuple[Span, ...] | None = None  # the parts of the file to use; by default all of it
 
     @property
     def tokens(self) -> int:
@@ -42,50 +42,53 @@ class Corpus:
         targets = self.tokens - 1  # nothing predicts the first token
         return (targets + self.seq - 1) // self.seq
 
-    def places(self, row: int) -> np.ndarray:
-        """Where that row's tokens are in the file: its inputs, and then its last target."""
+    def token_indices(self, row: int) -> np.ndarray:
+        """Return the indices in the file of a sequence's inputs, followed by its last target."""
         starts, stops = np.array(self._spans()).T
-        after = np.cumsum(stops - starts)  # where each span ends, with the gaps closed
-        wanted = np.arange(row * self.seq, min((row + 1) * self.seq + 1, after[-1]))
-        span = after.searchsorted(wanted, side="right")
-        return stops[span] - (after[span] - wanted)
+        span_ends = np.cumsum(stops - starts)  # where each span ends, if the gaps are removed
+        wanted = np.arange(row * self.seq, min((row + 1) * self.seq + 1, span_ends[-1]))
+        span = span_ends.searchsorted(wanted, side="right")
+        return stops[span] - (span_ends[span] - wanted)
 
     def rows(self, indices: Iterable[int]) -> Batch:
-        """An index beyond the last row gives one that is all padding."""
+        """Read the sequences with these indices. An index past the end gives only padding."""
         indices, count = list(indices), len(self)
         shape = (len(indices), self.seq)
         tokens, targets = np.zeros(shape, int), np.full(shape, IGNORE)
         documents = np.full(shape, -1)
-        stored, counts = np.memmap(self.path, token_dtype(self.vocab), "r"), counts_of(self.path)
+        stored, loss_mask = np.memmap(self.path, token_dtype(self.vocab), "r"), counts_of(self.path)
         ends = document_ends(self.path, self.vocab)
         for row, index in enumerate(indices):
             if index < count:
-                places = self.places(index)
-                inputs, following, length = places[:-1], places[1:], len(places) - 1
-                learnt = np.ones(length, bool) if counts is None else counts[following].astype(bool)
+                token_indices = self.token_indices(index)
+                inputs, following, length = (
+                    token_indices[:-1],
+                    token_indices[1:],
+                    len(token_indices) - 1,
+                )
+                in_loss = (
+                    np.ones(length, bool)
+                    if loss_mask is None
+                    else loss_mask[following].astype(bool)
+                )
                 if self.mask_documents:
-                    numbers = ends.searchsorted(places, side="right")
-                    documents[row, :length] = numbers[:-1]
-                    learnt &= numbers[:-1] == numbers[1:]  # nothing predicts another's first token
+                    document_ids = ends.searchsorted(token_indices, side="right")
+                    documents[row, :length] = document_ids[:-1]
+                    # do not predict across a document boundary
+                    in_loss &= document_ids[:-1] == document_ids[1:]
                 tokens[row, :length] = stored[inputs]
-                targets[row, :length] = np.where(learnt, stored[following].astype(int), IGNORE)
+                targets[row, :length] = np.where(in_loss, stored[following].astype(int), IGNORE)
         masks = torch.from_numpy(documents) if self.mask_documents else None
         return Batch(torch.from_numpy(tokens), torch.from_numpy(targets), masks)
 
     def shuffled(
-        self, place: int, size: int, seed: int, group: ProcessGroup | None = None
+        self, position: int, size: int, seed: int, group: ProcessGroup | None = None
     ) -> Batch:
-        """This rank's rows of the `size` that follow `place` in the stream of shuffled epochs."""
-        return self.rows(sample(place, size, len(self), seed, group))
-
-    def batch(
-        self, place: int, size: int, seed: int, group: ProcessGroup | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The tokens and targets of those."""
-        return self.shuffled(place, size, seed, group)[:2]
+        """Read this rank's part of the `size` sequences at `position` in the shuffled order."""
+        return self.rows(sample(position, size, len(self), seed, group))
 
     def in_order(self, size: int, group: ProcessGroup | None = None) -> Iterator[Batch]:
-        """Every row once: this rank's part of each batch of `size`. The last is padded."""
+        """Yield this rank's part of each batch of `size`, for one epoch. The last is padded."""
         rank, ranks = dist.get_rank(group), dist.get_world_size(group)
         for first in range(0, len(self), size):
             yield self.rows(range(first + rank, first + size, ranks))
@@ -96,27 +99,31 @@ class Corpus:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Conversations(Corpus):
-    """A row holds whole conversations: one, or as many as fit if documents are masked."""
+    """Each sequence has one conversation, or as many as fit if documents are masked."""
 
-    bounds: np.ndarray  # (conversations, 2): where each starts, and stops or is cut short
-    firsts: np.ndarray  # each row's first conversation, and lastly their number
+    bounds: np.ndarray  # (conversations, 2): the start and the end of each, after truncation
+    first_in_row: np.ndarray  # each sequence's first conversation, then the total number
 
     @property
     def tokens(self) -> int:
         return int(np.diff(self.bounds).sum())
 
     def __len__(self) -> int:
-        return len(self.firsts) - 1
+        return len(self.first_in_row) - 1
 
-    def places(self, row: int) -> np.ndarray:
-        held = self.bounds[self.firsts[row] : self.firsts[row + 1]]
-        return np.concatenate([np.arange(start, stop) for start, stop in held])
+    def token_indices(self, row: int) -> np.ndarray:
+        in_row = self.bounds[self.first_in_row[row] : self.first_in_row[row + 1]]
+        return np.concatenate([np.arange(start, stop) for start, stop in in_row])
 
 
 def counts_of(path: Path) -> np.ndarray | None:
-    """Whether the loss counts each token. None for plain documents, where it counts all."""
-    counts = path.with_suffix(".counts")
-    return np.memmap(counts, np.uint8, "r") if counts.exists() and counts.stat().st_size else None
+    """Return whether each token is in the loss. For plain text all are, and the result is None."""
+    loss_mask = path.with_suffix(".counts")
+    return (
+        np.memmap(loss_mask, np.uint8, "r")
+        if loss_mask.exists() and loss_mask.stat().st_size
+        else None
+    )
 
 
 def document_ends(path: Path, vocab: int) -> np.ndarray:

@@ -1,6 +1,6 @@
-"""The order of the examples: one endless stream of shuffled epochs, dealt out to the ranks.
+"""The order of the examples: an endless stream of shuffled epochs, divided among the ranks.
 
-The stream depends only on the seed. So a run can resume at any place in it, on any number of ranks.
+The stream depends only on the seed, so a run can resume at any position, on any number of ranks.
 """
 
 import hashlib
@@ -12,19 +12,19 @@ _ROUNDS = 4
 
 
 def sample(
-    place: int, batch: int, size: int, seed: int, group: ProcessGroup | None = None
+    position: int, batch: int, size: int, seed: int, group: ProcessGroup | None = None
 ) -> list[int]:
-    """This rank's examples, of the global batch that starts at `place` in the stream."""
-    mine = range(place + dist.get_rank(group), place + batch, dist.get_world_size(group))
-    return [shuffled(at, size, seed) for at in mine]
+    """Return this rank's examples from the global batch that starts at `position` in the stream."""
+    positions = range(position + dist.get_rank(group), position + batch, dist.get_world_size(group))
+    return [shuffled(index, size, seed) for index in positions]
 
 
-def shuffled(place: int, size: int, seed: int) -> int:
-    """Which of `size` examples is at `place` in the stream. Each epoch has a new order.
+def shuffled(position: int, size: int, seed: int) -> int:
+    """Return which of `size` examples is at `position` in the stream. Each epoch has a new order.
 
-    Unlike `randperm`, this takes no memory for a corpus of any size.
+    Unlike `randperm`, this needs no memory, however large the corpus is.
     """
-    epoch, index = divmod(place, size)
+    epoch, index = divmod(position, size)
     half_bits = (size.bit_length() + 1) // 2
     # The network permutes a range somewhat larger than `size`. Applying it again until the result
     # is in range ("cycle walking") gives a permutation of the smaller range.
@@ -41,7 +41,7 @@ def _feistel(number: int, half_bits: int, key: str) -> int:
     whatever the hash is, so no two numbers get the same result.
     """
     left, right = divmod(number, 2**half_bits)
-    for turn in range(_ROUNDS):
-        digest = hashlib.sha256(f"{key} {turn} {right}".encode()).digest()
+    for round_number in range(_ROUNDS):
+        digest = hashlib.sha256(f"{key} {round_number} {right}".encode()).digest()
         left, right = right, left ^ (int.from_bytes(digest) % 2**half_bits)
     return left * 2**half_bits + right

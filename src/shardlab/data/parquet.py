@@ -23,7 +23,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def rows(path: Path) -> Iterator[dict[str, Any]]:
-    """Only a batch of them is in memory at a time."""
+    """Yield the rows as dicts, reading a small batch at a time."""
     import pyarrow.parquet
 
     try:

@@ -1,4 +1,4 @@
-"""What a JSON value holds to train on: a text or a conversation, in the layouts that are common."""
+"""Extracting texts and conversations from JSON records, in the common dataset formats."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from shardlab.data.messages import (
     TRAIN_FLAGS,
     Message,
-    Unusable,
+    RecordError,
     as_json,
     as_text,
     is_blank,
-    is_learned,
+    is_in_loss,
     is_trained_on,
     read_message,
 )
@@ -29,17 +29,17 @@ class Conversation(NamedTuple):
 
 
 class Example(NamedTuple):
-    fields: tuple[str, ...]  # those that it came from
+    fields: tuple[str, ...]  # the record's fields that were used
     content: str | Conversation
 
 
 @dataclass
-class Tally:
-    """What became of a file's records."""
+class RecordStats:
+    """How many of a file's records were used or skipped, to report to the user."""
 
     used: Counter[tuple[str, ...]] = field(default_factory=Counter)  # by their fields
     skipped: Counter[str] = field(default_factory=Counter)  # by the reason
-    left: dict[str, None] = field(default_factory=dict)  # fields that were not used, in order
+    ignored: dict[str, None] = field(default_factory=dict)  # fields that were not used, in order
 
     @property
     def seen(self) -> int:
@@ -48,40 +48,40 @@ class Tally:
     def __str__(self) -> str:
         fields = dict.fromkeys(name for names in self.used for name in names)
         used = f"used {self.used.total():,} of {self.seen:,} records"
-        parts = [f"{used}, from {_listed(fields)}" if fields else used]
-        if self.left:
-            parts.append(f"left {_listed(self.left)}")
+        parts = [f"{used}, from {_format_names(fields)}" if fields else used]
+        if self.ignored:
+            parts.append(f"ignored {_format_names(self.ignored)}")
         parts += [f"skipped {count:,} {reason}" for reason, count in self.skipped.items()]
         return "; ".join(parts)
 
 
-def _listed(names: dict[str, None]) -> str:
+def _format_names(names: dict[str, None]) -> str:
     shown = ", ".join(f"{name!r:.40}" for name in list(names)[:12])
     return f"{shown}, …" if len(names) > 12 else shown
 
 
-def records_in(value: Any, tally: Tally) -> Iterator[Example]:
-    """Those that have something to train on. `tally` hears of the others, and of unused fields."""
+def records_in(value: Any, stats: RecordStats) -> Iterator[Example]:
+    """Yield the examples in a JSON value. Count skipped records and ignored fields in `stats`."""
     if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
         value = {"messages": value}
     if isinstance(value, list):
         for item in value:
-            yield from records_in(item, tally)
+            yield from records_in(item, stats)
     elif isinstance(value, dict):
-        yield from _records_of_object(value, tally)
+        yield from _records_of_object(value, stats)
     else:
-        yield from _text((), value, tally)
+        yield from _text((), value, stats)
 
 
-def _records_of_object(value: dict[str, Any], tally: Tally) -> Iterator[Example]:
+def _records_of_object(value: dict[str, Any], stats: RecordStats) -> Iterator[Example]:
     fields = {name.strip().lower(): item for name, item in value.items()}
-    if talk := _conversation(fields):
-        used, conversation = talk
-        _leave(fields, (*used, *TRAIN_FLAGS), tally)
+    if found := _conversation(fields):
+        used, conversation = found
+        _note_ignored_fields(fields, (*used, *TRAIN_FLAGS), stats)
         if not is_trained_on(fields):
-            tally.skipped["marked as not to be trained on"] += 1
-        elif lacking := _lacking(conversation.messages):
-            tally.skipped[f"with no {lacking}"] += 1
+            stats.skipped["marked as not to be trained on"] += 1
+        elif missing := _missing_part(conversation.messages):
+            stats.skipped[f"with no {missing}"] += 1
         else:
             yield Example(used, conversation)
         return
@@ -90,54 +90,54 @@ def _records_of_object(value: dict[str, Any], tally: Tally) -> Iterator[Example]
         known = list(fields)
     if not known:
         keys = ", ".join(map(repr, list(value)[:8])) or "none"
-        raise Unusable(f"its keys are {keys}. Use {_LAYOUTS}")
+        raise RecordError(f"its keys are {keys}. Use {_LAYOUTS}")
     name = next((name for name in known if not is_blank(fields[name])), known[0])
     # A document's "label" is usually its class, and says nothing about training.
     flags = {key: fields.get(key) for key in ("weight", "train", "loss_mask", "sample_weight")}
-    _leave(fields, (name, *flags), tally)
+    _note_ignored_fields(fields, (name, *flags), stats)
     if not is_trained_on(flags):
-        tally.skipped["marked as not to be trained on"] += 1
+        stats.skipped["marked as not to be trained on"] += 1
         return
     if isinstance(fields[name], (list, dict)):
-        for record in records_in(fields[name], tally):
+        for record in records_in(fields[name], stats):
             yield record._replace(fields=record.fields or (name,))
     else:
-        yield from _text((name,), fields[name], tally)
+        yield from _text((name,), fields[name], stats)
 
 
-def _lacking(turns: list[Message]) -> str | None:
-    """What keeps a conversation from being trained on."""
+def _missing_part(turns: list[Message]) -> str | None:
+    """Return "answer" or "question" if the conversation lacks one, and otherwise None."""
     filled = [turn for turn in turns if turn["content"].strip() or "tool_calls" in turn]
-    if not any(map(is_learned, filled)):
+    if not any(map(is_in_loss, filled)):
         return "answer"
-    speakers, heard = ({turn["role"] for turn in some} for some in (turns, filled))
-    return "question" if "user" in speakers - heard else None
+    speakers, with_text = ({turn["role"] for turn in some} for some in (turns, filled))
+    return "question" if "user" in speakers - with_text else None
 
 
-def _text(fields: tuple[str, ...], value: Any, tally: Tally) -> Iterator[Example]:
+def _text(fields: tuple[str, ...], value: Any, stats: RecordStats) -> Iterator[Example]:
     if is_blank(value):
-        tally.skipped["with no text"] += 1
+        stats.skipped["with no text"] += 1
     else:
         yield Example(fields, as_text(value))
 
 
-def _leave(fields: dict[str, Any], used: tuple[str, ...], tally: Tally) -> None:
+def _note_ignored_fields(fields: dict[str, Any], used: tuple[str, ...], stats: RecordStats) -> None:
     for name, value in fields.items():
-        if name not in used and not is_blank(value) and len(tally.left) < 100:
-            tally.left[name] = None
+        if name not in used and not is_blank(value) and len(stats.ignored) < 100:
+            stats.ignored[name] = None
 
 
 def _first_of(fields: dict[str, Any], *names: str) -> str | None:
-    """The first of those fields that is filled in, or failing that the first that is there."""
+    """Return the first of `names` that is not blank, or else the first that is present."""
     present = [name for name in names if name in fields]
     filled = [name for name in present if not is_blank(fields[name])]
     return next(iter(filled + present), None)
 
 
 def _conversation(fields: dict[str, Any]) -> tuple[tuple[str, ...], Conversation] | None:
-    """The fields that it came from, and the conversation. None if the record is not one."""
+    """Return the fields that were used and the conversation, or None if the record is not one."""
     is_pair = not (is_blank(fields.get("chosen")) and is_blank(fields.get("rejected")))
-    if not (found := (_preferred if is_pair else _dialogue)(fields)):
+    if not (found := (_preference_pair if is_pair else _dialogue)(fields)):
         return None
     used, turns = found
     history: Any = fields.get("history")
@@ -163,7 +163,7 @@ def _options(name: str, value: Any) -> dict[str, Any]:
     if name == "chat_template_kwargs" and isinstance(value, dict):
         return value
     if not isinstance(value, list) or not all(isinstance(tool, dict) for tool in value):
-        raise Unusable(
+        raise RecordError(
             f'its "{name}" is not in the form that chat templates take. Fix or remove it'
         )
     tools = [
@@ -173,7 +173,7 @@ def _options(name: str, value: Any) -> dict[str, Any]:
 
 
 def _question(fields: dict[str, Any], name: str) -> tuple[list[str], list[Message]]:
-    """An "input" or a "context" follows the instruction."""
+    """Return the fields that were used and the question, followed by any "input" or "context"."""
     if (extra := _first_of(fields, "input", "context")) and not is_blank(fields[extra]):
         text = f"{as_text(fields[name])}\n\n{as_text(fields[extra])}"
         return [name, extra], _turns(text, "user")
@@ -181,43 +181,47 @@ def _question(fields: dict[str, Any], name: str) -> tuple[list[str], list[Messag
 
 
 def _dialogue(fields: dict[str, Any]) -> tuple[list[str], list[Message]] | None:
-    whole = _first_of(fields, "messages", "conversations")
+    messages_key = _first_of(fields, "messages", "conversations")
     question = _first_of(fields, "instruction", "prompt")
     answer = _first_of(fields, "completion", "output", "response")
-    if whole and not is_blank(fields[whole]):
-        return [whole], _turns(fields[whole], None)
+    if messages_key and not is_blank(fields[messages_key]):
+        return [messages_key], _turns(fields[messages_key], None)
     if question and answer and not (is_blank(fields[question]) and fields.get("text")):
         used, turns = _question(fields, question)
         if isinstance(fields[question], list):  # only the completion is the answer to learn
             turns = [turn | {"weight": 0} for turn in turns]
         return [*used, answer], turns + _turns(fields[answer], "assistant")
     if "instruction" in fields and not fields.get("text"):
-        raise Unusable('it has an "instruction" and no answer. Put that under "output"')
-    return ([whole], []) if whole and not any(name in fields for name in _TEXT_FIELDS) else None
+        raise RecordError('it has an "instruction" and no answer. Put that under "output"')
+    return (
+        ([messages_key], [])
+        if messages_key and not any(name in fields for name in _TEXT_FIELDS)
+        else None
+    )
 
 
-def _preferred(fields: dict[str, Any]) -> tuple[list[str], list[Message]]:
-    """Of a preference pair, only the chosen answer is learned."""
+def _preference_pair(fields: dict[str, Any]) -> tuple[list[str], list[Message]]:
+    """Read a preference pair. Only the chosen answer is in the loss."""
     chosen = fields.get("chosen")
     if is_blank(chosen):
-        raise Unusable('it has a "rejected" answer and no "chosen" one. Add that, or remove it')
+        raise RecordError('it has a "rejected" answer and no "chosen" one. Add that, or remove it')
     turns = _turns([chosen] if isinstance(chosen, dict) else chosen, "assistant")
     used: list[str] = []
-    if asked := [at for at, turn in enumerate(turns) if turn["role"] == "user"]:
-        before, turns = turns[: asked[-1] + 1], turns[asked[-1] + 1 :]
+    if user_turns := [at for at, turn in enumerate(turns) if turn["role"] == "user"]:
+        before, turns = turns[: user_turns[-1] + 1], turns[user_turns[-1] + 1 :]
     elif name := _first_of(
         fields, "messages", "conversations", "instruction", "prompt", "question"
     ):
         used, before = _question(fields, name)
     else:
-        raise Unusable('it has a "chosen" answer and no question. Put that under "prompt"')
+        raise RecordError('it has a "chosen" answer and no question. Put that under "prompt"')
     return [*used, "chosen"], [turn | {"weight": 0} for turn in before] + turns
 
 
 def _turns(value: Any, speaker: str | None) -> list[Message]:
-    """A list of messages, or one string that `speaker` says."""
+    """Read a list of messages, or one string as a message from `speaker`."""
     if speaker and not isinstance(value, list):
         return [{"role": speaker, "content": as_text(value)}]
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
-        raise Unusable('its messages must be a list of {"role": …, "content": …}')
+        raise RecordError('its messages must be a list of {"role": …, "content": …}')
     return [read_message(message) for message in value]

@@ -1,9 +1,9 @@
-"""Users' files as tokens on the disk, written once.
+"""Tokenizing users' files once, and storing the tokens on disk.
 
 tokens-NAME.bin      the tokens, one document after another
 tokens-NAME.ends     where each document ends, as 64-bit numbers
-tokens-NAME.counts   for conversations, a byte for each token: whether the loss counts it
-tokens-NAME.json     what was said of each file, and a key to all that the tokens depend on
+tokens-NAME.counts   for conversations, the loss mask, with one byte per token
+tokens-NAME.json     the notices about each file, and a hash of all that the tokens depend on
 """
 
 import hashlib
@@ -22,16 +22,16 @@ from tokenizers import Tokenizer
 from tqdm import tqdm
 
 from shardlab.data import cache
-from shardlab.data.compressed import suffix_of
-from shardlab.data.tokenizing import Block, blocks_of
+from shardlab.data.compressed import inner_suffix
+from shardlab.data.tokenizing import TokenBlock, tokenize_file
 from shardlab.data.vocabulary import Vocabulary
 from shardlab.encoding import Tell
 from shardlab.errors import InputError
 from shardlab.model import default_text
 
-_READER = 2  # raise this when the same file would give other tokens
-_PARTS = (".ends", ".counts", ".json", ".bin")  # the last appears last, and means "complete"
-_FILE = "\0"  # stands for the file's path in what was said of it
+_FORMAT_VERSION = 2  # increase this if the same file would give different tokens
+_SUFFIXES = (".ends", ".counts", ".json", ".bin")  # .bin is written last, to mark completion
+_PATH_PLACEHOLDER = "\0"  # replaces the file's path in stored notices
 
 
 def token_dtype(vocab: int) -> np.dtype:
@@ -40,29 +40,34 @@ def token_dtype(vocab: int) -> np.dtype:
 
 @dataclass(frozen=True)
 class Source:
-    """What is to be tokenized. With no files, it is the default text."""
+    """The files to tokenize, and how. With no files, the default text is used."""
 
     files: tuple[str, ...]
     vocabulary: Vocabulary
     encoding: str | None = None
 
     def key(self, name: str) -> str:
-        """`name` covers the text and the vocabulary. This covers the rest too."""
+        """Hash `name`, which depends on the text and vocabulary, with all the other inputs."""
         vocabulary = self.vocabulary
-        facts = [_READER, name, vocabulary.size, [suffix_of(Path(file)) for file in self.files]]
-        facts.append(vocabulary.tokenizer and vocabulary.tokenizer.to_str())
+        inputs = [
+            _FORMAT_VERSION,
+            name,
+            vocabulary.size,
+            [inner_suffix(Path(file)) for file in self.files],
+        ]
+        inputs.append(vocabulary.tokenizer and vocabulary.tokenizer.to_str())
         for file in "tokenizer_config.json", "chat_template.jinja", "special_tokens_map.json":
             if vocabulary.folder and (vocabulary.folder / file).exists():
-                facts.append((vocabulary.folder / file).read_bytes().hex())
-        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
+                inputs.append((vocabulary.folder / file).read_bytes().hex())
+        return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]
 
 
 def tokens_name(
-    data: str | tuple[str, ...] | None, tokenizer: Tokenizer | None, encoding: str | None = None
+    files: tuple[str, ...], tokenizer: Tokenizer | None, encoding: str | None = None
 ) -> str:
-    """A file name that changes with the text and with the vocabulary."""
+    """Return a file name that changes whenever the text or the vocabulary changes."""
     digests = []
-    for path in [data] if isinstance(data, str) else data or ():
+    for path in files:
         with open(path, "rb") as file:
             digests.append(hashlib.file_digest(file, "sha256"))
     digest, *others = digests or [hashlib.sha256(default_text().encode())]
@@ -73,25 +78,25 @@ def tokens_name(
     return f"tokens-{digest.hexdigest()[:16]}.bin"
 
 
-def store(path: Path, source: Source, tell: Tell) -> None:
-    """Have the tokens at `path`. Under torchrun every rank calls this, and the first does it."""
+def store(path: Path, source: Source, notify: Tell) -> None:
+    """Make sure that `path` holds the tokens. If several ranks call this, only the first works."""
     folder_is_new, lock = not path.parent.exists(), path.parent / ".tokenizing"
     key = source.key(path.name)
     cached = cache.folder() / f"{key}.bin"
-    worth_keeping = source.vocabulary.tokenizer is not None  # bytes need no tokenizing
+    use_cache = source.vocabulary.tokenizer is not None  # bytes need no tokenizing
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(lock):
-            if not (path.exists() and _notes(path).get("key") == key):
-                if worth_keeping and cached.exists():
-                    _share(cached, path)
-                    tell(f"An earlier run's tokens are reused, from {cached.parent}.")
+            if not (path.exists() and _metadata(path).get("key") == key):
+                if use_cache and cached.exists():
+                    _link_or_copy(cached, path)
+                    notify(f"An earlier run's tokens are reused, from {cached.parent}.")
                 else:
                     _write(path, source, key)
     except BaseException as error:
         with suppress(OSError):
-            for part in _PARTS:
-                _partial(path, part).unlink(missing_ok=True)
+            for suffix in _SUFFIXES:
+                _partial(path, suffix).unlink(missing_ok=True)
             if folder_is_new:
                 lock.unlink(missing_ok=True)
                 path.parent.rmdir()
@@ -100,46 +105,46 @@ def store(path: Path, source: Source, tell: Tell) -> None:
                 f"could not write to {path.parent} ({error.strerror}): use another --out"
             ) from error
         raise
-    if worth_keeping:
+    if use_cache:
         try:
             cache.make_private()
             if cached.exists():
                 os.utime(cached)
-            elif path.stat().st_size <= cache.MOST_BYTES:
-                _share(path, cached)
+            elif path.stat().st_size <= cache.MAX_BYTES:
+                _link_or_copy(path, cached)
             cache.trim()
         except OSError as error:
-            tell(f"The tokens are not kept for other runs: {cached.parent}: {error.strerror}.")
+            notify(f"The tokens are not kept for other runs: {cached.parent}: {error.strerror}.")
 
 
-def retell(path: Path, files: tuple[str, ...], tell: Tell) -> None:
-    """Say what was made of each file when these tokens were written."""
-    for file, lines in zip(files, _notes(path).get("said", [])):
+def retell(path: Path, files: tuple[str, ...], notify: Tell) -> None:
+    """Repeat the notices that each file caused when these tokens were written."""
+    for file, lines in zip(files, _metadata(path).get("said", [])):
         for line in lines:
-            tell(line.replace(_FILE, file))
+            notify(line.replace(_PATH_PLACEHOLDER, file))
 
 
-def _notes(path: Path) -> dict:
-    notes = path.with_suffix(".json")
-    return json.loads(notes.read_text()) if notes.exists() else {}
+def _metadata(path: Path) -> dict:
+    metadata = path.with_suffix(".json")
+    return json.loads(metadata.read_text()) if metadata.exists() else {}
 
 
 def _create_private(path: Path) -> BinaryIO:
-    """Tokens are the training text in another form, and that text may be private."""
+    """Create a file that only its owner can read, because tokens reveal the training text."""
     return open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
-def _partial(path: Path, part: str) -> Path:
-    return path.with_suffix(f"{part}.{os.getpid()}.partial")
+def _partial(path: Path, suffix: str) -> Path:
+    return path.with_suffix(f"{suffix}.{os.getpid()}.partial")
 
 
-def _share(source: Path, target: Path) -> None:
-    """By links, which take no room, where both are on one disk."""
+def _link_or_copy(source: Path, target: Path) -> None:
+    """Hard-link the token files, which takes no space, or copy them if that is not possible."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    for part in _PARTS:
-        origin, partial = source.with_suffix(part), _partial(target, part)
+    for suffix in _SUFFIXES:
+        origin, partial = source.with_suffix(suffix), _partial(target, suffix)
         if not origin.exists():
-            target.with_suffix(part).unlink(missing_ok=True)
+            target.with_suffix(suffix).unlink(missing_ok=True)
             continue
         try:
             try:
@@ -147,41 +152,42 @@ def _share(source: Path, target: Path) -> None:
             except OSError:
                 with origin.open("rb") as original, _create_private(partial) as copy:
                     shutil.copyfileobj(original, copy)
-            partial.replace(target.with_suffix(part))
+            partial.replace(target.with_suffix(suffix))
         finally:
             partial.unlink(missing_ok=True)
 
 
 def _write(path: Path, source: Source, key: str) -> None:
-    said: list[list[str]] = []
+    notices: list[list[str]] = []
     count, dtype = 0, token_dtype(source.vocabulary.size)
     bar = tqdm(desc="tokenizing", unit=" tokens", unit_scale=True, delay=2, leave=False)
     with bar, ExitStack() as stack:
         files = {
-            part: stack.enter_context(_create_private(_partial(path, part))) for part in _PARTS
+            suffix: stack.enter_context(_create_private(_partial(path, suffix)))
+            for suffix in _SUFFIXES
         }
-        for block in _blocks(source, said):
+        for block in _blocks(source, notices):
             files[".bin"].write(block.ids.astype(dtype).tobytes())
             files[".ends"].write((count + np.array(block.ends, "<i8")).tobytes())
-            files[".counts"].write(b"" if block.counts is None else block.counts.tobytes())
+            files[".counts"].write(b"" if block.loss_mask is None else block.loss_mask.tobytes())
             bar.update(len(block.ids))
             count += len(block.ids)
-        files[".json"].write(json.dumps({"key": key, "said": said}).encode())
+        files[".json"].write(json.dumps({"key": key, "said": notices}).encode())
         for file in files.values():
             file.flush()
             os.fsync(file.fileno())
-    for part in _PARTS:
-        _partial(path, part).replace(path.with_suffix(part))
+    for suffix in _SUFFIXES:
+        _partial(path, suffix).replace(path.with_suffix(suffix))
 
 
-def _blocks(source: Source, said: list[list[str]]) -> Iterator[Block]:
-    """Of each file in turn. `said` gains a list of lines for each."""
+def _blocks(source: Source, notices: list[list[str]]) -> Iterator[TokenBlock]:
+    """Yield the tokens of each file in turn, and append a list of its notices to `notices`."""
     first_with: dict[bool, str | None] = {}  # a file with conversations, and one with text
     for file in source.files or [None]:
         lines: list[str] = []
         count = 0
-        for block in blocks_of(file, source.vocabulary, source.encoding, lines.append):
-            first_with.setdefault(block.counts is not None, file)
+        for block in tokenize_file(file, source.vocabulary, source.encoding, lines.append):
+            first_with.setdefault(block.loss_mask is not None, file)
             if len(first_with) > 1:
                 raise InputError(
                     f"{first_with[True]} has conversations and {first_with[False]} has plain "
@@ -192,4 +198,4 @@ def _blocks(source: Source, said: list[list[str]]) -> Iterator[Block]:
         if count < 2:
             why = f" ({lines[-1].removeprefix(f'{file}: ')})" if lines else ""
             raise InputError(f"{file} has no text in it{why}: give a file that does")
-        said.append([line.replace(str(file), _FILE) for line in lines])
+        notices.append([line.replace(str(file), _PATH_PLACEHOLDER) for line in lines])

@@ -1,4 +1,4 @@
-"""Users' text, as people save it: plain text or JSON, compressed or not, or Parquet."""
+"""Reading text and conversations from plain text, JSON or Parquet files, compressed or not."""
 
 import json
 from collections.abc import Iterator
@@ -6,97 +6,91 @@ from pathlib import Path
 from typing import TextIO
 
 from shardlab.data import parquet
-from shardlab.data.compressed import open_plain, reading, suffix_of
-from shardlab.data.messages import Unusable
-from shardlab.data.records import Conversation, Example, Tally, records_in
+from shardlab.data.compressed import inner_suffix, open_decompressed, reading
+from shardlab.data.messages import RecordError
+from shardlab.data.records import Conversation, Example, RecordStats, records_in
 from shardlab.encoding import Tell, decode
 from shardlab.errors import InputError
 
-END = ""  # among the pieces of a text, the end of a document
-_PIECE = 2**14  # characters
-_SAMPLE = 2**20  # bytes
+END = ""  # in a stream of text chunks, marks the end of a document
+_CHUNK_SIZE = 2**14  # characters
+_SAMPLE_SIZE = 2**20  # bytes
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-# How gzip, xz, zstd and zip files begin; and PDF, PNG and old Office files.
-_PACKED = (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
-_NOT_TEXT = (b"%PDF-", b"\x89PNG", b"\xd0\xcf\x11\xe0")
+# The first bytes of gzip, xz, zstd and zip files, and then of PDF, PNG and old Office files.
+_ARCHIVE_MAGIC = (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
+_BINARY_MAGIC = (b"%PDF-", b"\x89PNG", b"\xd0\xcf\x11\xe0")
 
 
 def read(
-    path: Path, tally: Tally, tell: Tell = print, encoding: str | None = None
+    path: Path, stats: RecordStats, notify: Tell = print, encoding: str | None = None
 ) -> Iterator[str | Conversation]:
-    """Conversations, or text in short pieces with `END` after each document.
+    """Yield a file's conversations, or its text in short chunks with `END` after each document.
 
-    Plain text is one document, and so is each JSON record and each of SQuAD's paragraphs. Only a
-    file that is one JSON value is ever in memory whole. `tally` counts what was used and left.
+    A plain text file is one document, and so is each JSON record and each SQuAD paragraph. The file
+    is streamed, unless it is a single JSON value. `stats` counts the used and skipped records.
     """
     if parquet.is_parquet(path):
-        yield from _counted(_records_of_table(path, tally), tally)
+        yield from _contents(_records_of_table(path, stats), stats)
         return
     with reading(path):
-        encoding = decode(_sample(path), path, encoding, tell).encoding
+        encoding = decode(_encoding_sample(path), path, encoding, notify).encoding
     encoding = "utf_8_sig" if encoding.lower() in ("utf_8", "utf-8") else encoding
     try:
         # Text mode turns CRLF and CR into LF.
-        with reading(path), open_plain(path, "rt", encoding=encoding) as file:
-            is_json = suffix_of(path) in _JSON_SUFFIXES or _looks_like_json(file.read(_SAMPLE))
+        with reading(path), open_decompressed(path, "rt", encoding=encoding) as file:
+            is_json = inner_suffix(path) in _JSON_SUFFIXES or _looks_like_json(
+                file.read(_SAMPLE_SIZE)
+            )
             file.seek(0)
             if not is_json:
-                yield from in_pieces(iter(lambda: file.read(_PIECE), ""))
+                yield from split_document(iter(lambda: file.read(_CHUNK_SIZE), ""))
                 return
-            yield from _counted(_records_of_json(file, path, tally), tally)
+            yield from _contents(_records_of_json(file, path, stats), stats)
     except UnicodeError as error:
         raise InputError(
             f"{path} is not all {encoding}: save it as UTF-8, or give --encoding"
         ) from error
 
 
-def read_text(path: Path, tell: Tell = print, encoding: str | None = None) -> Iterator[str]:
-    """The same for a file of text alone."""
-    for piece in read(path, Tally(), tell, encoding):
-        if not isinstance(piece, str):
-            raise InputError(f"{path} holds conversations, which need a model's chat template")
-        yield piece
-
-
-def in_pieces(blocks: Iterator[str]) -> Iterator[str]:
-    """One document, without its outer blank space, cut only where no token can straddle the cut."""
-    held, started = "", False
+def split_document(blocks: Iterator[str]) -> Iterator[str]:
+    """Yield one document, stripped, in chunks that end between words so that no token is split."""
+    pending, started = "", False
     for block in blocks:
-        held = held + block if started else (held + block).lstrip()
-        started = started or bool(held)
-        if len(held) >= _PIECE:
-            end_of_a_word = len(held.rpartition(" ")[0].rstrip()) or len(held)
-            yield held[:end_of_a_word]
-            held = held[end_of_a_word:]
-    if held.strip():
-        yield held.rstrip()
+        pending = pending + block if started else (pending + block).lstrip()
+        started = started or bool(pending)
+        if len(pending) >= _CHUNK_SIZE:
+            word_end = len(pending.rpartition(" ")[0].rstrip()) or len(pending)
+            yield pending[:word_end]
+            pending = pending[word_end:]
+    if pending.strip():
+        yield pending.rstrip()
     if started:
         yield END
 
 
-def _sample(path: Path) -> bytes:
-    """Bytes to guess the encoding from: the first block that is not ASCII, or else the last."""
-    with open_plain(path, "rb") as file:
-        head = file.read(_SAMPLE)
-        if head.startswith(_PACKED) or head[257:262] == b"ustar":  # the last is tar
+def _encoding_sample(path: Path) -> bytes:
+    """Return bytes for guessing the encoding: the first block that is not ASCII, or the last."""
+    with open_decompressed(path, "rb") as file:
+        head = file.read(_SAMPLE_SIZE)
+        if head.startswith(_ARCHIVE_MAGIC) or head[257:262] == b"ustar":  # the last is tar
             raise InputError(
                 f"{path} is not text: unpack it. Only a text's .gz, .bz2 or .xz is read as it is"
             )
-        if head.startswith(_NOT_TEXT):
+        if head.startswith(_BINARY_MAGIC):
             raise InputError(f"{path} is not text: save it as plain text or JSON Lines")
         if b"\0" in head:  # UTF-16 or UTF-32: the block ends on a whole code unit already
             return head
-        while head.isascii() and (block := file.read(_SAMPLE)):
+        while head.isascii() and (block := file.read(_SAMPLE_SIZE)):
             head = block
-        return head + file.readline(_SAMPLE)  # to the line's end, so as not to cut a character
+        return head + file.readline(_SAMPLE_SIZE)  # finish the line, to not split a character
 
 
 def _looks_like_json(head: str) -> bool:
     head = head.lstrip()
-    return head.startswith("{") and ('"paragraphs"' in head or _is_value(head.partition("\n")[0]))
+    return head.startswith("{") and ('"paragraphs"' in head or _is_json(head.partition("\n")[0]))
 
 
-def _is_value(line: str) -> bool:
+def _is_json(line: str) -> bool:
     try:
         json.loads(line, strict=False)
     except (ValueError, RecursionError):
@@ -104,54 +98,58 @@ def _is_value(line: str) -> bool:
     return True
 
 
-def _records_of_table(path: Path, tally: Tally) -> Iterator[Example]:
+def _records_of_table(path: Path, stats: RecordStats) -> Iterator[Example]:
     for number, row in enumerate(parquet.rows(path), 1):
         try:
-            yield from records_in(row, tally)
-        except Unusable as error:
+            yield from records_in(row, stats)
+        except RecordError as error:
             raise InputError(f"{path}, row {number}, cannot be trained on: {error}") from error
 
 
-def _records_of_json(file: TextIO, path: Path, tally: Tally) -> Iterator[Example]:
+def _records_of_json(file: TextIO, path: Path, stats: RecordStats) -> Iterator[Example]:
     first = next((line for line in iter(file.readline, "") if line.strip()), "")
     if not first:
         return
-    one_value = suffix_of(path) == ".json" or first.strip() in ("{", "[")
-    by_line = _is_value(first) or not one_value
+    one_value = inner_suffix(path) == ".json" or first.strip() in ("{", "[")
+    by_line = _is_json(first) or not one_value
     file.seek(0)
-    yield from _records(file if by_line else [file.read()], path, tally)
+    yield from _records(file if by_line else [file.read()], path, stats)
 
 
-def _counted(records: Iterator[Example], tally: Tally) -> Iterator[str | Conversation]:
-    """The records' conversations, or their text in pieces."""
+def _contents(records: Iterator[Example], stats: RecordStats) -> Iterator[str | Conversation]:
+    """Count the records, and yield their conversations or the chunks of their text."""
     previous = None
     for record in records:
         # SQuAD as JSON Lines repeats a paragraph for each of its questions.
         if record.fields == ("context",) and record.content == previous:
-            tally.skipped["repeats of the context before"] += 1
+            stats.skipped["repeats of the context before"] += 1
         else:
-            tally.used[record.fields] += 1
+            stats.used[record.fields] += 1
             if isinstance(text := record.content, str):
-                yield from in_pieces(text[at : at + _PIECE] for at in range(0, len(text), _PIECE))
+                yield from split_document(
+                    text[start : start + _CHUNK_SIZE] for start in range(0, len(text), _CHUNK_SIZE)
+                )
             else:
                 yield record.content
         previous = record.content
 
 
-def _records(chunks: TextIO | list[str], path: Path, tally: Tally) -> Iterator[Example]:
-    """A chunk is a line, or the whole file."""
+def _records(chunks: TextIO | list[str], path: Path, stats: RecordStats) -> Iterator[Example]:
+    """Parse each of `chunks` as JSON. A chunk is one line, or the entire file."""
     for number, chunk in enumerate(chunks, 1):
         chunk = chunk.lstrip("\ufeff")  # files joined by `cat` keep their byte-order marks
         if not chunk.strip():
             continue
         try:
-            yield from records_in(json.loads(chunk, strict=False), tally)
+            yield from records_in(json.loads(chunk, strict=False), stats)
         except json.JSONDecodeError as error:
             line = number + chunk.rstrip().count("\n", 0, error.pos)
             raise InputError(
                 f"{path}, line {line}, is not JSON ({error.msg}): fix it, or rename the file to "
                 ".txt to train on it as plain text"
             ) from error
-        except (Unusable, RecursionError) as error:
-            place = f"line {number}" if not isinstance(chunks, list) else f"record {tally.seen + 1}"
-            raise InputError(f"{path}, {place}, cannot be trained on: {error}") from error
+        except (RecordError, RecursionError) as error:
+            location = (
+                f"line {number}" if not isinstance(chunks, list) else f"record {stats.seen + 1}"
+            )
+            raise InputError(f"{path}, {location}, cannot be trained on: {error}") from error

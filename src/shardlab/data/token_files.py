@@ -1,4 +1,4 @@
-"""Files that are tokens already: nanoGPT's and llm.c's `.bin`, and numpy's `.npy`."""
+"""Reading files that are already tokenized: nanoGPT's and llm.c's `.bin`, and numpy's `.npy`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,24 +7,24 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from shardlab.data.compressed import open_plain, reading, suffix_of
+from shardlab.data.compressed import inner_suffix, open_decompressed, reading
 from shardlab.encoding import Tell
 from shardlab.errors import InputError
 
-_AT_ONCE = 2**22  # bytes
-_LLM_C_HEADER, _LLM_C_TYPES = 1024, {20240520: "<u2", 20240801: "<u4"}  # by its first number
+_BLOCK_SIZE = 2**22  # bytes
+_LLM_C_HEADER, _LLM_C_TYPES = 1024, {20240520: "<u2", 20240801: "<u4"}  # by magic number
 
 
 def holds_tokens(path: Path) -> bool:
-    return suffix_of(path) in (".bin", ".npy")
+    return inner_suffix(path) in (".bin", ".npy")
 
 
-def read_tokens(path: Path, vocab: int, tell: Tell) -> Iterator[np.ndarray]:
-    """In blocks. Nothing in such a file names its tokenizer, so only their range is checked."""
-    with reading(path), open_plain(path, "rb") as file:
-        dtype = _npy_type(file, path) if suffix_of(path) == ".npy" else _bin_type(file, vocab)
+def read_tokens(path: Path, vocab: int, notify: Tell) -> Iterator[np.ndarray]:
+    """Yield blocks of token IDs. The file names no tokenizer, so we can only check their range."""
+    with reading(path), open_decompressed(path, "rb") as file:
+        dtype = _npy_dtype(file, path) if inner_suffix(path) == ".npy" else _bin_dtype(file, vocab)
         count, kind = 0, f"{8 * dtype.itemsize}-bit tokens"
-        while block := file.read(_AT_ONCE):
+        while block := file.read(_BLOCK_SIZE):
             if len(block) % dtype.itemsize:
                 raise InputError(f"{path} is cut short, or is not {kind}: text belongs in a .txt")
             ids = np.frombuffer(block, dtype)
@@ -35,30 +35,30 @@ def read_tokens(path: Path, vocab: int, tell: Tell) -> Iterator[np.ndarray]:
                 )
             count += len(ids)
             yield ids
-    tell(f"{path}: {count:,} {kind}, taken to be from this model's tokenizer")
+    notify(f"{path}: {count:,} {kind}, taken to be from this model's tokenizer")
 
 
-def _npy_type(file: Any, path: Path) -> np.dtype:
+def _npy_dtype(file: Any, path: Path) -> np.dtype:
     try:
         major, _ = npy.read_magic(file)
         read = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
-        shape, by_columns, dtype = read(file)
+        shape, fortran_order, dtype = read(file)
     except ValueError as error:
         raise InputError(f"{path} is not numpy's format: write it with numpy.save") from error
-    if dtype.kind not in "iu" or (by_columns and len(shape) > 1):
+    if dtype.kind not in "iu" or (fortran_order and len(shape) > 1):
         raise InputError(f"{path} holds {dtype} of shape {shape}: save one row of whole numbers")
     return dtype
 
 
-def _bin_type(file: Any, vocab: int) -> np.dtype:
-    """It leaves the file at the first token."""
-    head = file.read(_AT_ONCE)
+def _bin_dtype(file: Any, vocab: int) -> np.dtype:
+    """Detect the dtype of a `.bin` file, and leave the file positioned at the first token."""
+    head = file.read(_BLOCK_SIZE)
     if known := _LLM_C_TYPES.get(int.from_bytes(head[:4], "little")):
         file.seek(_LLM_C_HEADER)
         return np.dtype(known)
     file.seek(0)
-    # The upper half of a 32-bit token is below vocab / 2¹⁶. No real text has such a token at
-    # every second place.
+    # The upper 16 bits of a 32-bit token are below vocab / 2¹⁶. In real text with 16-bit tokens,
+    # every second token is never that small.
     upper_halves = np.frombuffer(head[: len(head) // 4 * 4], "<u2")[1::2]
     is_wide = len(upper_halves) and upper_halves.max() <= (vocab - 1) >> 16
     return np.dtype("<u4" if is_wide else "<u2")

@@ -1,4 +1,4 @@
-"""One file of any kind, as blocks of tokens."""
+"""Converting a file of any supported kind to blocks of tokens."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,82 +10,85 @@ import numpy as np
 
 from shardlab.data import text
 from shardlab.data.chat import PLAIN_TEMPLATE, encode_conversation
-from shardlab.data.records import Conversation, Tally
+from shardlab.data.records import Conversation, RecordStats
 from shardlab.data.token_files import holds_tokens, read_tokens
 from shardlab.data.vocabulary import Vocabulary
 from shardlab.encoding import Tell
 from shardlab.errors import InputError
 from shardlab.model import default_text
 
-_PIECES_AT_ONCE = 256
+_CHUNKS_PER_BATCH = 256
 
 
-class Block(NamedTuple):
+class TokenBlock(NamedTuple):
     ids: np.ndarray
-    ends: Sequence[int] | np.ndarray  # of documents, counted from the block's start
-    counts: np.ndarray | None = None  # of a conversation: whether the loss counts each token
+    ends: Sequence[int] | np.ndarray  # where documents end, from the block's start
+    loss_mask: np.ndarray | None = None  # for a conversation: whether each token is in the loss
 
 
-def blocks_of(
-    file: str | None, vocabulary: Vocabulary, encoding: str | None, tell: Tell
-) -> Iterator[Block]:
-    """`tell` hears what was used of the file, and what was left."""
+def tokenize_file(
+    file: str | None, vocabulary: Vocabulary, encoding: str | None, notify: Tell
+) -> Iterator[TokenBlock]:
+    """Yield the tokens of a file, or of the default text. `notify` is told what was used."""
     if file is None:
-        yield from text_blocks(text.in_pieces(iter([default_text()])), vocabulary)
+        yield from text_blocks(text.split_document(iter([default_text()])), vocabulary)
     elif holds_tokens(Path(file)):
-        for ids in read_tokens(Path(file), vocabulary.size, tell):
-            yield Block(ids, np.flatnonzero(ids == vocabulary.end) + 1)
-        yield Block(np.zeros(0, np.int64), [0])  # its last document ends with the file
+        for ids in read_tokens(Path(file), vocabulary.size, notify):
+            yield TokenBlock(ids, np.flatnonzero(ids == vocabulary.end) + 1)
+        yield TokenBlock(np.zeros(0, np.int64), [0])  # its last document ends with the file
     else:
-        tally = Tally()
-        pieces: Any = text.read(Path(file), tally, tell, encoding)
-        for is_text, run in groupby(pieces, key=lambda piece: isinstance(piece, str)):
+        stats = RecordStats()
+        chunks: Any = text.read(Path(file), stats, notify, encoding)
+        for is_text, run in groupby(chunks, key=lambda chunk: isinstance(chunk, str)):
             if is_text:
                 yield from text_blocks(run, vocabulary)
             else:
-                yield from _conversation_blocks(run, vocabulary, file, tell)
-        tell(f"{file}: {tally if tally.seen else 'plain text, as one document'}")
+                yield from _conversation_blocks(run, vocabulary, file, notify)
+        notify(f"{file}: {stats if stats.seen else 'plain text, as one document'}")
 
 
-def text_blocks(pieces: Iterable[str], vocabulary: Vocabulary) -> Iterator[Block]:
-    """With no tokenizer, a token is a byte. A document ends in end-of-text, or a blank line."""
-    pieces, tokenizer, at_start = iter(pieces), vocabulary.tokenizer, True
-    while some := list(islice(pieces, _PIECES_AT_ONCE)):
-        texts = ["\n\n" if piece == text.END else piece for piece in some]
-        rows: list[np.ndarray] = []
+def text_blocks(chunks: Iterable[str], vocabulary: Vocabulary) -> Iterator[TokenBlock]:
+    """Tokenize text chunks. Without a tokenizer, each byte is a token.
+
+    A document ends with the end-of-text token, or with a blank line if the model has no such token.
+    """
+    chunks, tokenizer, at_start = iter(chunks), vocabulary.tokenizer, True
+    while batch := list(islice(chunks, _CHUNKS_PER_BATCH)):
+        texts = ["\n\n" if chunk == text.END else chunk for chunk in batch]
+        chunk_ids: list[np.ndarray] = []
         if tokenizer is None:
-            rows = [np.frombuffer(piece.encode(), np.uint8) for piece in texts]
+            chunk_ids = [np.frombuffer(chunk.encode(), np.uint8) for chunk in texts]
         else:
             encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-            for piece, encoded in zip(some, encodings):
+            for chunk, encoded in zip(batch, encodings):
                 ids = encoded.ids
-                if piece == text.END and vocabulary.end is not None:
+                if chunk == text.END and vocabulary.end is not None:
                     ids = [vocabulary.end]
-                rows.append(np.array(vocabulary.begin + ids if at_start else ids, np.int64))
-                at_start = piece == text.END
-        ends = np.cumsum([len(row) for row in rows])[[piece == text.END for piece in some]]
-        yield Block(_in_range(np.concatenate(rows), vocabulary.size), ends)
+                chunk_ids.append(np.array(vocabulary.begin + ids if at_start else ids, np.int64))
+                at_start = chunk == text.END
+        ends = np.cumsum([len(each) for each in chunk_ids])[[chunk == text.END for chunk in batch]]
+        yield TokenBlock(_check_range(np.concatenate(chunk_ids), vocabulary.size), ends)
 
 
 def _conversation_blocks(
-    conversations: Iterable[Conversation], vocabulary: Vocabulary, file: str, tell: Tell
-) -> Iterator[Block]:
+    conversations: Iterable[Conversation], vocabulary: Vocabulary, file: str, notify: Tell
+) -> Iterator[TokenBlock]:
     if vocabulary.for_chat.chat_template == PLAIN_TEMPLATE:
-        tell(f'The model has no chat template, so {file} is written as "User:" and "Assistant:".')
+        notify(f'The model has no chat template, so {file} is written as "User:" and "Assistant:".')
     changes: Counter[str] = Counter()
     for number, conversation in enumerate(conversations, 1):
         try:
-            ids, counts = encode_conversation(conversation, vocabulary.for_chat, changes)
+            ids, loss_mask = encode_conversation(conversation, vocabulary.for_chat, changes)
         except InputError as error:
             raise InputError(
                 f"{file}, conversation {number}: {error}. Fix or remove it, or change the template"
             ) from error
-        yield Block(_in_range(ids, vocabulary.size), [len(ids)], counts)
+        yield TokenBlock(_check_range(ids, vocabulary.size), [len(ids)], loss_mask)
     for change, count in changes.items():
-        tell(f"{file}, in {count:,} conversations: {change}.")
+        notify(f"{file}, in {count:,} conversations: {change}.")
 
 
-def _in_range(ids: np.ndarray, vocab: int) -> np.ndarray:
+def _check_range(ids: np.ndarray, vocab: int) -> np.ndarray:
     if int(ids.max(initial=0)) >= vocab:
         raise InputError(
             f"the tokenizer gives token {ids.max()} and the model has only {vocab}: put the "

@@ -1,4 +1,4 @@
-"""A model's tokenizer, and the marks that it puts round a document."""
+"""A model's tokenizer, and the special tokens that it puts around a document."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,32 +18,31 @@ END_OF_TEXT = "<|endoftext|>"
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """That of the model in `folder`, or with none the presets', in which a token is a byte."""
+    """The vocabulary of the model in `folder`. Without a folder, each byte is a token."""
 
     size: int
     folder: Path | None = None
-    given: Tokenizer | None = None  # in place of a folder
 
     @cached_property
     def is_gpt2s(self) -> bool:
-        """Then its tokenizer is read without transformers, which takes seconds to import."""
+        """A GPT-2's tokenizer is read without transformers, which takes seconds to import."""
         return self.folder is not None and read_settings(self.folder).get("model_type") == "gpt2"
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
         if self.folder is None:
-            return self.given
+            return None
         return read_tokenizer(self.folder) if self.is_gpt2s else self.for_chat.backend_tokenizer
 
     @cached_property
     def for_chat(self) -> Any:
-        """transformers' tokenizer. Where the model has no chat template, it has a plain one."""
+        """The transformers tokenizer. If the model has no chat template, it gets a plain one."""
         from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
         if self.folder is None:
-            tokenizer = PreTrainedTokenizerFast(tokenizer_object=self.given or byte_tokenizer())
+            tokenizer = PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer())
         else:
-            read_tokenizer(self.folder)  # or transformers would make up an empty one
+            read_tokenizer(self.folder)  # check first: transformers would create an empty one
             with _unreadable_as_input_error(self.folder):
                 tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
             tokenizer.backend_tokenizer.no_truncation()
@@ -57,7 +56,7 @@ class Vocabulary:
         if self.tokenizer is None:
             return None
         end = self.tokenizer.token_to_id(END_OF_TEXT)
-        return end if end is not None or self.is_gpt2s or self.given else self.for_chat.eos_token_id
+        return end if end is not None or self.is_gpt2s else self.for_chat.eos_token_id
 
     @cached_property
     def begin(self) -> list[int]:
@@ -91,10 +90,10 @@ def read_tokenizer(folder: Path) -> Tokenizer:
 
 
 def byte_tokenizer() -> Tokenizer:
-    """The presets' tokenizer, in which a token is a byte, in Hugging Face's form.
+    """Return the presets' tokenizer, in which each byte is a token, in Hugging Face's format.
 
-    That form names each byte by a letter. A printable byte is its own letter, and the others take
-    the letters above 255 in order.
+    That format names each byte by a character. A printable byte is its own character, and the other
+    bytes take the characters above 255, in order.
     """
     letters = sorted(map(ord, pre_tokenizers.ByteLevel.alphabet()))
     stand_ins = (code for code in letters if code > 255)

@@ -1,6 +1,6 @@
-"""Pipeline schedules as data: a row of actions for each rank. Nothing here needs torch."""
+"""Pipeline schedules as data: a list of actions for each rank. This package needs no torch."""
 
-from shardlab.schedule.actions import Action, Schedule, ScheduleError, Slot, spell
+from shardlab.schedule.actions import Action, Schedule, ScheduleError, Slot
 from shardlab.schedule.costs import Costs
 from shardlab.schedule.files import load, read_csv, write_csv
 from shardlab.schedule.generators import GENERATORS, generate
@@ -19,7 +19,6 @@ __all__ = [
     "load",
     "read_csv",
     "simulate",
-    "spell",
     "validate",
     "write_csv",
 ]

@@ -1,4 +1,4 @@
-"""Actions and rows of them, spelled as `torch.distributed.pipelining` spells them."""
+"""Actions and schedules, in the notation of `torch.distributed.pipelining`."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -10,35 +10,35 @@ from shardlab.errors import InputError
 
 MAX_ACTIONS = 1_000_000
 _ACTION = r"([0-9]{1,9})([FBIW])([0-9]{1,9})"
-_ALONE = re.compile(_ACTION)
+_SINGLE = re.compile(_ACTION)
 _PAIR = re.compile(rf"\(\s*{_ACTION}\s*;\s*{_ACTION}\s*\)(?:OVERLAP_F_B)?")
 
 
 class ScheduleError(InputError):
-    """Rows that no pipeline can run."""
+    """A schedule that cannot be run. The message says which action is wrong, and why."""
 
 
 class Action(NamedTuple):
     """One stage's work on one microbatch. `2F0` is stage 2's forward of microbatch 0."""
 
     stage: int
-    kind: str  # F forward, B backward, or B's halves: I for the input and W for the weights
+    kind: str  # F (forward), B (backward), I (input gradient) or W (weight gradient)
     microbatch: int
 
     def __str__(self) -> str:
         return f"{self.stage}{self.kind}{self.microbatch}"
 
 
-Slot = tuple[Action, ...]  # what a rank does at once: one action, or an F overlapped with a B
+Slot = tuple[Action, ...]  # one entry of a schedule: an action, or an F overlapped with a B
 
 
-def spell(slot: Slot) -> str:
+def format_slot(slot: Slot) -> str:
     return str(slot[0]) if len(slot) == 1 else f"({slot[0]};{slot[1]})OVERLAP_F_B"
 
 
 def parse_slot(text: str) -> Slot:
-    spelled = text.strip().upper() if isinstance(text, str) else ""
-    match = _ALONE.fullmatch(spelled) or _PAIR.fullmatch(spelled)
+    normalized = text.strip().upper() if isinstance(text, str) else ""
+    match = _SINGLE.fullmatch(normalized) or _PAIR.fullmatch(normalized)
     if not match:
         raise ScheduleError(
             f"{text!r:.40} is not an action: write the stage, then F, B, I or W, then the "
@@ -54,9 +54,10 @@ def parse_slot(text: str) -> Slot:
 
 @dataclass(frozen=True)
 class Schedule:
-    """A row for each rank. A stage lives on whichever ranks' rows mention it.
+    """A pipeline schedule. `rows[rank]` lists what that rank runs, in order.
 
-    One that is `forward_only` has no backwards, and is for evaluation.
+    A rank holds the stages that its actions name. A `forward_only` schedule has no backward passes,
+    and is for evaluation.
     """
 
     rows: tuple[tuple[Slot, ...], ...]
@@ -65,19 +66,19 @@ class Schedule:
 
     @classmethod
     def parse(cls, rows: Iterable[str | Iterable[str]], name: str = "schedule") -> Self:
-        """Read rows such as `["0F0", "0B0"]` or `"0F0 0B0"`. It does not validate them."""
+        """Read each rank's actions, such as `["0F0", "0B0"]` or `"0F0 0B0"`, without validation."""
         cells = (row.split() if isinstance(row, str) else row for row in rows)
         return cls(tuple(tuple(map(parse_slot, row)) for row in cells), name)
 
     def forwards(self) -> Self:
-        """The same forwards in the same order, and nothing else."""
+        """Return a forward-only schedule with the same forward passes in the same order."""
         rows = (tuple((a,) for slot in row for a in slot if a.kind == "F") for row in self.rows)
         return type(self)(tuple(rows), self.name, forward_only=True)
 
     @property
     def order(self) -> list[list[str]]:
-        """The rows as text."""
-        return [[spell(slot) for slot in row] for row in self.rows]
+        """Each rank's actions as strings."""
+        return [[format_slot(slot) for slot in row] for row in self.rows]
 
     @property
     def ranks(self) -> int:
@@ -90,19 +91,19 @@ class Schedule:
 
     @cached_property
     def stages(self) -> int:
-        return 1 + max((held[-1] for held in self.placement if held), default=-1)
+        return 1 + max((stages[-1] for stages in self.placement if stages), default=-1)
 
     @cached_property
     def microbatches(self) -> int:
         return 1 + max((a.microbatch for row in self.rows for s in row for a in s), default=-1)
 
     def actions(self, rank: int) -> Iterator[Action]:
-        """That rank's actions in order, with each pair taken apart."""
+        """Yield a rank's actions in order. An overlapped pair gives its F and then its B."""
         return (action for slot in self.rows[rank] for action in slot)
 
     def holders(self, stage: int) -> list[int]:
-        """The ranks that hold a copy of the stage: two under DualPipe, else one."""
-        return [rank for rank, held in enumerate(self.placement) if stage in held]
+        """Return the ranks that hold the stage. DualPipe has two, and other schedules have one."""
+        return [rank for rank, stages in enumerate(self.placement) if stage in stages]
 
     def __str__(self) -> str:
         return "\n".join(f"rank {rank}: {' '.join(row)}" for rank, row in enumerate(self.order))

@@ -1,4 +1,4 @@
-"""How long each action takes."""
+"""The duration of each kind of action, for the simulator."""
 
 import math
 from collections.abc import Sequence
@@ -13,14 +13,18 @@ Cost = float | Sequence[float]  # one number, or one for each stage
 
 @dataclass(frozen=True)
 class Costs:
-    """Times in any one unit. B is I + W unless given, and a pair, FB, is F + B unless given."""
+    """The durations of actions and of a message, all in the same unit.
+
+    Each action's cost is one number, or a sequence with a number for each stage. B defaults to I +
+    W. FB is the cost of an overlapped pair, and defaults to F + B.
+    """
 
     F: Cost = 1
     B: Cost | None = None
     I: Cost = 1
     W: Cost = 1
-    FB: Cost | None = None  # where it is given for each stage, a pair goes by its F's stage
-    p2p: float = 0  # added to an input that comes from another rank
+    FB: Cost | None = None  # if given per stage, the stage of the pair's F is used
+    p2p: float = 0  # the latency of a message between two ranks
 
     def __post_init__(self) -> None:
         if not isinstance(self.p2p, Real):
@@ -32,7 +36,7 @@ class Costs:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Read `F=1,B=2,p2p=0.5`. `F=18:16:21` gives each stage its own."""
+        """Read text such as `F=1,B=2,p2p=0.5`. `F=18:16:21` gives a cost for each stage."""
         names = {field.name.lower(): field.name for field in fields(cls)}
         given: dict[str, Any] = {}
         for item in filter(None, map(str.strip, text.split(","))):
@@ -52,7 +56,7 @@ class Costs:
         return cls(**given)
 
     def table(self, stages: int) -> dict[str, list[float]]:
-        """The cost of each kind at each stage. It has FB only where that was given."""
+        """Return the cost of each kind of action at each stage. FB is included only if given."""
         table = {}
         for name, cost in self._given().items():
             table[name] = list(cost) if isinstance(cost, Sequence) else [cost] * stages
@@ -66,7 +70,7 @@ class Costs:
         return table
 
     def scaled(self, factor: float) -> Self:
-        """The same link with every action `factor` times as long: 1/v for v chunks per rank."""
+        """Multiply all costs except `p2p` by `factor`. Use 1/v for v chunks per rank."""
         changes: dict[str, Any] = {
             name: tuple(c * factor for c in cost) if isinstance(cost, Sequence) else cost * factor
             for name, cost in self._given().items()

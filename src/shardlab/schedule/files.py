@@ -1,4 +1,4 @@
-"""Schedules to and from CSV, as torch writes it and as spreadsheets save it."""
+"""Reading and writing schedules as CSV, in torch's format or as spreadsheets save it."""
 
 import csv
 import re
@@ -12,11 +12,12 @@ from shardlab.schedule.actions import MAX_ACTIONS, Schedule, ScheduleError, Slot
 from shardlab.schedule.generators import GENERATORS, check_name, generate
 from shardlab.schedule.simulator import validate
 
-# No action holds a quote or a delimiter outside brackets, so the dialect need not be known.
+# Outside brackets, no action contains a quote or a delimiter, so one pattern finds the cells in
+# every dialect. `csv.Sniffer` fails on rows of unequal length, and on the ";" inside a pair.
 _CELL = re.compile(r"\([^()]{0,60}\)\w*|[^\s,;|\"'=\u200b\ufeff\x1a]+")
 _LIKE_AN_ACTION = re.compile(r"\(?\s*\d+[A-Z_]+\d+(\s*;.*)?", re.IGNORECASE)
 _LABEL = re.compile(r"[\s\"']*(?:rank[ _]*)?([0-9]{1,9})[\s\"']*[,;:|\t]", re.IGNORECASE)
-# torch can dump its messages and FSDP's steps too. The runtime derives its own.
+# torch can also dump its messages and FSDP's steps. We skip them: our runtime derives its own.
 _NOT_COMPUTE = re.compile(r"\d+(?:(?:SEND|RECV)_[FB]\d+|UNSHARD|RESHARD|REDUCE_GRAD)")
 
 
@@ -28,7 +29,10 @@ def load(
     group: int | None = None,
     encoding: str | None = None,
 ) -> Schedule:
-    """A valid schedule from a generator's name, or from a file, which must have the given shape."""
+    """Return a validated schedule. `source` is the name of a generator or the path of a CSV file.
+
+    A file must have the numbers of ranks, microbatches and chunks that are given.
+    """
     name, path = source.lower(), Path(source)
     if name in GENERATORS or not (path.suffix or path.exists()):
         check_name(name)
@@ -49,10 +53,10 @@ def load(
 
 
 def read_csv(path: str | Path, encoding: str | None = None) -> Schedule:
-    """Read a row for each rank, without validating it.
+    """Read a schedule with one line per rank, without validating it.
 
-    Any delimiter will do. Empty cells and lines, a title, a header, comments after `#` and a
-    first column of rank numbers are skipped.
+    Any delimiter is accepted. These are skipped: empty cells and lines, a title, a header, comments
+    after `#`, and a first column of rank numbers.
     """
     rows: list[tuple[Slot, ...]] = []
     labels: list[int] = []

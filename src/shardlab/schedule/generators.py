@@ -1,7 +1,7 @@
-"""The published schedules. Each function writes the row of one rank.
+"""The published pipeline schedules. Each generator returns the schedule of one rank.
 
-Throughout, p is the number of ranks, m of microbatches, v of chunks per rank, and g the size of a
-group of microbatches.
+Throughout, p is the number of ranks, m the number of microbatches, v the number of chunks per rank,
+and g the number of microbatches in a group.
 """
 
 from collections import deque
@@ -13,37 +13,45 @@ from shardlab.errors import InputError
 from shardlab.schedule.actions import MAX_ACTIONS, Action, Schedule, Slot
 from shardlab.schedule.simulator import Deadlock, validate
 
-Row = list[Slot]
+RankSchedule = list[Slot]
 
 
-def _each(stage: int, kind: str, m: int) -> list[Action]:
+def _all_microbatches(stage: int, kind: str, m: int) -> list[Action]:
     return [Action(stage, kind, microbatch) for microbatch in range(m)]
 
 
-def _alternate(forwards: list[Action], backwards: list[Action], warmup: int, overlap: bool) -> Row:
-    """`warmup` forwards, then a forward and a backward in turn, then the remaining backwards."""
+def _alternate(
+    forwards: list[Action], backwards: list[Action], warmup: int, overlap: bool
+) -> RankSchedule:
+    """Run `warmup` forwards, then alternate forward and backward, then run the other backwards."""
     steady = list(zip(forwards[warmup:], backwards))
-    row: Row = [(action,) for action in forwards[:warmup]]
-    row += steady if overlap else [(action,) for pair in steady for action in pair]
-    return row + [(action,) for action in backwards[len(steady) :]]
+    slots: RankSchedule = [(action,) for action in forwards[:warmup]]
+    slots += steady if overlap else [(action,) for pair in steady for action in pair]
+    return slots + [(action,) for action in backwards[len(steady) :]]
 
 
-def naive(rank: int, p: int, m: int) -> Row:
-    return _alternate(_each(rank, "F", m), _each(rank, "B", m), 0, overlap=False)
+def naive(rank: int, p: int, m: int) -> RankSchedule:
+    return _alternate(
+        _all_microbatches(rank, "F", m), _all_microbatches(rank, "B", m), 0, overlap=False
+    )
 
 
-def gpipe(rank: int, p: int, m: int) -> Row:
-    return _alternate(_each(rank, "F", m), _each(rank, "B", m), m, overlap=False)
+def gpipe(rank: int, p: int, m: int) -> RankSchedule:
+    return _alternate(
+        _all_microbatches(rank, "F", m), _all_microbatches(rank, "B", m), m, overlap=False
+    )
 
 
-def one_f_one_b(rank: int, p: int, m: int, overlap: bool = False) -> Row:
+def one_f_one_b(rank: int, p: int, m: int, overlap: bool = False) -> RankSchedule:
     later = p - rank - 1
     warmup = 2 * later + 1 if overlap else later
-    return _alternate(_each(rank, "F", m), _each(rank, "B", m), warmup, overlap)
+    return _alternate(
+        _all_microbatches(rank, "F", m), _all_microbatches(rank, "B", m), warmup, overlap
+    )
 
 
 def microbatch_groups(p: int, m: int, g: int | None) -> list[range]:
-    """Groups of g and a remainder; without g, m // p groups as equal as possible."""
+    """Split the microbatches into groups of g, or without g into m // p nearly equal groups."""
     if g is not None:
         return [range(start, min(start + g, m)) for start in range(0, m, g)]
     groups = max(1, m // p)
@@ -52,8 +60,10 @@ def microbatch_groups(p: int, m: int, g: int | None) -> list[range]:
     return [range(start, stop) for start, stop in zip(edges, edges[1:])]
 
 
-def interleaved(rank: int, p: int, m: int, v: int, g: int | None, overlap: bool = False) -> Row:
-    """Megatron-LM's: 1F1B over a table that takes each group through each chunk."""
+def interleaved(
+    rank: int, p: int, m: int, v: int, g: int | None, overlap: bool = False
+) -> RankSchedule:
+    """Megatron-LM's interleaved 1F1B: each group of microbatches visits each chunk in turn."""
     groups, stages = microbatch_groups(p, m, g), range(rank, p * v, p)
     forwards = [Action(s, "F", i) for group in groups for s in stages for i in group]
     backwards = [Action(s, "B", i) for group in groups for s in reversed(stages) for i in group]
@@ -61,31 +71,33 @@ def interleaved(rank: int, p: int, m: int, v: int, g: int | None, overlap: bool 
     return _alternate(forwards, backwards, warmup, overlap)
 
 
-def looped_bfs(rank: int, p: int, m: int, v: int) -> Row:
-    """Every microbatch through one chunk before the next chunk, then all of it in reverse."""
-    forwards = [action for stage in range(rank, p * v, p) for action in _each(stage, "F", m)]
+def looped_bfs(rank: int, p: int, m: int, v: int) -> RankSchedule:
+    """Run all microbatches through one chunk before the next. Backward is in the reverse order."""
+    forwards = [
+        action for stage in range(rank, p * v, p) for action in _all_microbatches(stage, "F", m)
+    ]
     backwards = [Action(stage, "B", i) for stage, _, i in reversed(forwards)]
     return [(action,) for action in forwards + backwards]
 
 
-def zb1p(rank: int, p: int, m: int) -> Row:
-    """ZB-H1: 1F1B with I for B, and each W put off until p microbatches are in flight."""
+def zb1p(rank: int, p: int, m: int) -> RankSchedule:
+    """ZB-H1: 1F1B with B split into I and W. Each W waits until p microbatches are in flight."""
     warmup = min(p - rank - 1, m)
-    row, weights = _each(rank, "F", warmup), deque(_each(rank, "W", m))
+    slots, weights = _all_microbatches(rank, "F", warmup), deque(_all_microbatches(rank, "W", m))
     for i, f in enumerate(range(warmup, m)):
-        row += [Action(rank, "F", f), Action(rank, "I", i)]
+        slots += [Action(rank, "F", f), Action(rank, "I", i)]
         if f - weights[0].microbatch >= p - 1:
-            row.append(weights.popleft())
+            slots.append(weights.popleft())
     for i in range(m - warmup, m):
-        row += [Action(rank, "I", i), weights.popleft()]
-    return [(action,) for action in [*row, *weights]]
+        slots += [Action(rank, "I", i), weights.popleft()]
+    return [(action,) for action in [*slots, *weights]]
 
 
-def zbv(rank: int, p: int, m: int) -> Row:
-    """torch's ZBV: the model goes down the ranks and comes back up.
+def zbv(rank: int, p: int, m: int) -> RankSchedule:
+    """torch's ZBV: the stages go down the ranks and come back up, in the shape of a V.
 
-    A phase repeats some words. "Fd" is the next F of the stage on the way down; "Wu", the next W
-    of the one on the way up.
+    Each phase repeats some steps. "Fd" is the next F of the stage on the way down, and "Wu" is the
+    next W of the stage on the way up.
     """
     stages = {"d": rank, "u": 2 * p - 1 - rank}
     n = max(m, 2 * p - 1)  # lay out enough microbatches to fill the V, then drop the extra ones
@@ -99,26 +111,28 @@ def zbv(rank: int, p: int, m: int) -> Row:
         (rank, "Wu"),
         (rank, "Wd"),
     ]
-    counters = {kind + way: count() for kind in "FIW" for way in stages}
-    words = (word for repeats, phase in phases for word in phase.split() * repeats)
-    actions = (Action(stages[word[1]], word[0], next(counters[word])) for word in words)
+    counters = {kind + direction: count() for kind in "FIW" for direction in stages}
+    steps = (step for repeats, phase in phases for step in phase.split() * repeats)
+    actions = (Action(stages[step[1]], step[0], next(counters[step])) for step in steps)
     return [(action,) for action in actions if action.microbatch < m]
 
 
-def _dual(h: int, d: int, n: int, near: tuple[int, int], far: tuple[int, int]) -> Row:
-    """DualPipe's eight phases, for a rank d steps from the nearer end of 2h stages.
+def _dualpipe_phases(
+    h: int, d: int, n: int, near: tuple[int, int], far: tuple[int, int]
+) -> RankSchedule:
+    """DualPipe's eight phases, for a rank at distance d from the nearer end of 2h stages.
 
-    `near` and `far` are a stage and its first microbatch; each takes n microbatches. The word
-    "Fn" is the near stage's next F, "Fn;Bf" overlaps it with the far stage's next B, and "W" is the
-    oldest W that is owed.
+    `near` and `far` are each a stage and its first microbatch, and each runs n microbatches. The
+    step "Fn" is the near stage's next F, "Fn;Bf" overlaps that F with the far stage's next B, and
+    "W" is the oldest W that has not run yet.
     """
     gap = h - d - 1
     steady = ["Fn;Bf", "Ff;Bn"] * (n - 2 * h + d + 1)
     if gap == 0:
-        steady[:1] = ["Fn", "Bf"]  # in the middle, the first pair would only hold up its F
+        steady[:1] = ["Fn", "Bf"]  # on the middle ranks, overlapping would only delay the first F
     ending = ["Bf", "Bn"] * (d + 1)
-    ending[d + 1 :] = [word.replace("B", "I") for word in ending[d + 1 :]]
-    words = [
+    ending[d + 1 :] = [step.replace("B", "I") for step in ending[d + 1 :]]
+    steps = [
         *["Fn"] * (2 * gap),
         *["Fn", "Ff"] * (d + 1),
         *["If", "W", "Ff"] * gap,
@@ -129,36 +143,36 @@ def _dual(h: int, d: int, n: int, near: tuple[int, int], far: tuple[int, int]) -
         *["W"] * (d + 1),
     ]
     copies = {"n": near, "f": far}
-    forwards = {way: count(first) for way, (_, first) in copies.items()}
-    backwards = {way: count(first) for way, (_, first) in copies.items()}
+    forwards = {direction: count(first) for direction, (_, first) in copies.items()}
+    backwards = {direction: count(first) for direction, (_, first) in copies.items()}
     weights: deque[Action] = deque()
 
-    def actions(word: str) -> Iterator[Action]:
-        if word == "W":
+    def actions(step: str) -> Iterator[Action]:
+        if step == "W":
             yield weights.popleft()
             return
-        for kind, way in ((half[0], half[1]) for half in word.split(";")):
-            microbatch = next((forwards if kind == "F" else backwards)[way])
-            yield Action(copies[way][0], kind, microbatch)
+        for kind, direction in ((half[0], half[1]) for half in step.split(";")):
+            microbatch = next((forwards if kind == "F" else backwards)[direction])
+            yield Action(copies[direction][0], kind, microbatch)
             if kind == "I":
-                weights.append(Action(copies[way][0], "W", microbatch))
+                weights.append(Action(copies[direction][0], "W", microbatch))
 
-    return [tuple(actions(word)) for word in words]
+    return [tuple(actions(step)) for step in steps]
 
 
-def dualpipe(rank: int, p: int, m: int) -> Row:
+def dualpipe(rank: int, p: int, m: int) -> RankSchedule:
     """Two copies of the model, fed from opposite ends."""
     down, up = (rank, 0), (p - 1 - rank, m // 2)
     near, far = (down, up) if rank < p // 2 else (up, down)
-    return _dual(p // 2, min(rank, p - 1 - rank), m // 2, near, far)
+    return _dualpipe_phases(p // 2, min(rank, p - 1 - rank), m // 2, near, far)
 
 
-def dualpipev(rank: int, p: int, m: int) -> Row:
-    """The first half of DualPipe's ranks, with its second copy replaced by the way back up."""
-    return _dual(p, rank, m, (rank, 0), (2 * p - 1 - rank, 0))
+def dualpipev(rank: int, p: int, m: int) -> RankSchedule:
+    """DualPipe on half as many ranks: the way back up a V replaces the second copy of the model."""
+    return _dualpipe_phases(p, rank, m, (rank, 0), (2 * p - 1 - rank, 0))
 
 
-GENERATORS: dict[str, Callable[..., Row]] = {
+GENERATORS: dict[str, Callable[..., RankSchedule]] = {
     "naive": naive,
     "gpipe": gpipe,
     "1f1b": one_f_one_b,
@@ -179,9 +193,12 @@ _TWO_CHUNKS = ("zbv", "dualpipe", "dualpipev")
 def generate(
     name: str, ranks: int, microbatches: int, chunks: int | None = None, group: int | None = None
 ) -> Schedule:
-    """A valid schedule, or an `InputError` with the rule that forbids it and the nearest shape.
+    """Return the schedule called `name`, which is one of `GENERATORS`.
 
-    The interleaved schedules and `looped-bfs` take any `chunks`, 2 by default.
+    The interleaved schedules and `looped-bfs` accept any number of `chunks` per rank (2 by
+    default). The interleaved schedules also accept `group`, the number of microbatches per group.
+    If the schedule does not support these sizes, an `InputError` gives the rule and the nearest
+    valid sizes.
     """
     p, m, v = ranks, microbatches, _check_shape(name, ranks, microbatches, chunks, group)
 
@@ -197,8 +214,9 @@ def generate(
 
     if group is None or runs(group):
         return build(group)
-    # Each try is a simulation, so a large schedule tries only whole groups that fill the pipeline.
-    # One group of all the microbatches always runs, so the search ends.
+    # Find the nearest group size that works. Each attempt is a simulation, so a large schedule
+    # tries only equal groups that fill the pipeline. One group of all the microbatches always
+    # works.
     small = p * m * v < 10_000
     sizes = [g for g in range(1, m + 1) if small or (g >= p and m % g == 0) or g == m]
     nearest = next(filter(runs, sorted(sizes, key=lambda g: (abs(g - group), -g))))
@@ -214,7 +232,7 @@ def check_name(name: str) -> None:
 
 
 def _check_shape(name: str, p: int, m: int, v: int | None, g: int | None) -> int:
-    """Refuse what the schedule cannot serve, and return its chunks per rank."""
+    """Refuse sizes that the schedule does not support, and return its chunks per rank."""
     check_name(name)
     for what, number in {"ranks": p, "microbatches": m, "chunks": v, "group": g}.items():
         if number is not None and number < 1:
@@ -223,11 +241,11 @@ def _check_shape(name: str, p: int, m: int, v: int | None, g: int | None) -> int
         raise InputError(
             f"{name} has no microbatch groups: leave the group out, or use interleaved"
         )
-    own = (v or 2) if name in CHUNKED else 2 if name in _TWO_CHUNKS else 1
-    if v not in (None, own):
+    actual = (v or 2) if name in CHUNKED else 2 if name in _TWO_CHUNKS else 1
+    if v not in (None, actual):
         raise InputError(
-            f"{name} has {own} chunk{'s' * (own > 1)} per rank, not {v}: leave the chunks out, or "
-            "use interleaved"
+            f"{name} has {actual} chunk{'s' * (actual > 1)} per rank, not {v}: leave the chunks "
+            "out, or use interleaved"
         )
     if name == "dualpipe" and (p % 2 or m % 2 or m < 2 * p):
         even = p + p % 2
@@ -240,10 +258,10 @@ def _check_shape(name: str, p: int, m: int, v: int | None, g: int | None) -> int
             "dualpipev needs at least 2 microbatches per rank: the nearest shape is "
             f"{p} ranks and {2 * p} microbatches"
         )
-    actions = p * m * (1 if name == "dualpipe" else own) * (3 if name.startswith("zb") else 2)
+    actions = p * m * (1 if name == "dualpipe" else actual) * (3 if name.startswith("zb") else 2)
     if actions > MAX_ACTIONS:
         raise InputError(
             f"{name} would have {actions:,} actions and the limit is {MAX_ACTIONS:,}: use fewer "
             "ranks, microbatches or chunks"
         )
-    return own
+    return actual

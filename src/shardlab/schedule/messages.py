@@ -1,8 +1,8 @@
-"""The sends and receives that a schedule implies, in an order that cannot deadlock.
+"""The sends and receives that a schedule needs, in an order that cannot deadlock.
 
-NCCL runs a rank's calls in the order issued, and a send may block until its receive is reached.
-So all the messages are put in one order, by simulated send time, and every rank posts its own in
-that order. The earliest unfinished message is then first in line at both of its ends.
+NCCL runs a rank's calls in the order in which they were posted, and a send may block until its
+receive is posted. So we sort all messages by their simulated send time, and every rank posts its
+messages in that order. The earliest unfinished message is then first in the queue on both ranks.
 """
 
 from bisect import bisect_right
@@ -11,74 +11,75 @@ from typing import NamedTuple
 
 from shardlab.schedule.actions import Action, Schedule, Slot
 from shardlab.schedule.costs import Costs
-from shardlab.schedule.rules import find_owners
 from shardlab.schedule.simulator import simulate
+from shardlab.schedule.validation import find_owners
 
 
 class Message(NamedTuple):
-    """An activation or a gradient that changes rank."""
+    """An activation or a gradient that is sent from one rank to another."""
 
     source: int
     target: int
-    feeds: Action  # the F or the B that it is for; a gradient for an I is named B too
+    feeds: Action  # the F or B that needs it; an I is also written as B here
 
 
 class Turn(NamedTuple):
-    """Post `posts`, wait for the `waits` oldest messages not yet waited for, then run `slot`."""
+    """One instruction for a rank: post `posts`, wait for the oldest `waits`, and run `slot`."""
 
     posts: list[Message]
     waits: int
-    slot: Slot  # empty in a rank's last turn
+    slot: Slot  # empty in a rank's last instruction
 
 
 def consumer(action: Action) -> Action:
-    """Who takes the result of an F, a B or an I. Its stage may lie off either end of the model."""
+    """Return the action that needs the result of an F, B or I. Its stage may be out of range."""
     stage, kind, microbatch = action
     return Action(stage + 1, "F", microbatch) if kind == "F" else Action(stage - 1, "B", microbatch)
 
 
 def plan_messages(schedule: Schedule, costs: Costs | None = None) -> list[list[Turn]]:
-    """Each rank's turns. Any costs give a safe plan; true ones give the plan that waits least."""
+    """Return each rank's instructions. Any costs are safe, and accurate costs minimize waiting."""
     if costs and not all(map(all, costs.table(schedule.stages).values())):
-        costs = None  # actions that take no time would leave the order of their messages open
+        costs = None  # with actions of zero duration, the order of messages would be ambiguous
     ends = simulate(schedule, costs).ends
     owners, m = find_owners(schedule), schedule.microbatches
 
-    timed = []
+    timed_messages = []
     for rank, row in enumerate(schedule.rows):
         for slot, end in zip(row, ends[rank]):
             for feeds in (consumer(action) for action in slot if action.kind != "W"):
                 if 0 <= feeds.stage < schedule.stages:
                     target = owners[feeds.stage * m + feeds.microbatch]
                     if target != rank:
-                        timed.append((end, Message(rank, target, feeds)))
+                        timed_messages.append((end, Message(rank, target, feeds)))
 
-    # Both ends post a message at their last boundary between actions at or before its time.
+    # Both ranks post a message in the last gap between their actions that is not after its send
+    # time.
     posts: list[list[list[Message]]] = [[[] for _ in range(len(row) + 1)] for row in schedule.rows]
-    for time, message in sorted(timed):
+    for time, message in sorted(timed_messages):
         for rank in message.source, message.target:
             posts[rank][bisect_right(ends[rank], time)].append(message)
-    for rank, own in enumerate(posts):
-        _receive_sooner(rank, own)
-    return [_turns(row, own) for row, own in zip(schedule.rows, posts)]
+    for rank, rank_posts in enumerate(posts):
+        _post_receives_early(rank, rank_posts)
+    return [_turns(row, rank_posts) for row, rank_posts in zip(schedule.rows, posts)]
 
 
-def _receive_sooner(rank: int, posts: list[list[Message]]) -> None:
-    """Move receives one boundary earlier, where no send stands before them. The order is kept.
+def _post_receives_early(rank: int, posts: list[list[Message]]) -> None:
+    """Move each receive one action earlier, unless a send comes before it. The order is kept.
 
-    Real actions stray from their costs, and a message whose receive is late holds its sender up.
+    Real durations differ from the costs, and a receive that is posted late blocks its sender.
     """
-    for before, here in pairwise(posts):
-        while here and here[0].target == rank:
-            before.append(here.pop(0))
+    for before, current in pairwise(posts):
+        while current and current[0].target == rank:
+            before.append(current.pop(0))
 
 
 def _turns(row: tuple[Slot, ...], posts: list[list[Message]]) -> list[Turn]:
-    number = {message.feeds: n for n, message in enumerate((x for p in posts for x in p), 1)}
+    position = {message.feeds: n for n, message in enumerate((x for p in posts for x in p), 1)}
     turns, waited = [], 0
     for slot, before in zip(row, posts):
         inputs = [a._replace(kind="B") if a.kind == "I" else a for a in slot]
-        needed = max(waited, *(number.get(action, 0) for action in inputs))
+        needed = max(waited, *(position.get(action, 0) for action in inputs))
         turns.append(Turn(before, needed - waited, slot))
         waited = needed
-    return [*turns, Turn(posts[-1], len(number) - waited, ())]
+    return [*turns, Turn(posts[-1], len(position) - waited, ())]

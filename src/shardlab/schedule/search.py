@@ -1,4 +1,4 @@
-"""The best order of F, I and W for one stage a rank, found by OR-Tools' CP-SAT."""
+"""Searching for the best order of F, I and W, with one stage per rank, by OR-Tools' CP-SAT."""
 
 import math
 import os
@@ -13,13 +13,13 @@ from shardlab.schedule.costs import Costs
 from shardlab.schedule.generators import generate
 from shardlab.schedule.simulator import Simulation, simulate
 
-MAX_SEARCHED = 20_000  # actions
-_ONE_STAGE_A_RANK = ("zb1p", "1f1b", "gpipe", "1f1b-overlap", "naive")
+MAX_SEARCH_ACTIONS = 20_000  # actions
+_BASELINES = ("zb1p", "1f1b", "gpipe", "1f1b-overlap", "naive")
 
 
 @dataclass(frozen=True)
-class Found:
-    """`proved`: no order of F, I and W, with microbatches in order, has a shorter makespan."""
+class SearchResult:
+    """If `proved`, no order of F, I and W that keeps the microbatches in order is faster."""
 
     schedule: Schedule
     makespan: float
@@ -33,18 +33,20 @@ def search(
     costs: Costs | None = None,
     max_in_flight: int | None = None,
     time_limit: float = 30,
-) -> Found:
-    """The best schedule found in `time_limit` seconds; at worst, the best generator's that fits.
+) -> SearchResult:
+    """Return the best schedule that is found within `time_limit` seconds.
 
-    A generator's can also win outright, where B costs less than I + W or a pair less than F + B.
+    No rank holds more than `max_in_flight` microbatches. The result is never worse than the best
+    generator within that limit. A generator can even beat the search, if B costs less than I + W,
+    or if an overlapped pair costs less than F + B.
     """
     costs, limit = costs or Costs(), microbatches if max_in_flight is None else max_in_flight
-    if 3 * ranks * microbatches > MAX_SEARCHED:
+    if (actions := 3 * ranks * microbatches) > MAX_SEARCH_ACTIONS:
         raise InputError(
-            f"a search takes at most {MAX_SEARCHED:,} actions, not {3 * ranks * microbatches:,}: "
+            f"a search takes at most {MAX_SEARCH_ACTIONS:,} actions, not {actions:,}: "
             "use fewer ranks or microbatches, or zb1p"
         )
-    known = [simulate(generate(name, ranks, microbatches), costs) for name in _ONE_STAGE_A_RANK]
+    baselines = [simulate(generate(name, ranks, microbatches), costs) for name in _BASELINES]
     if limit < 1:
         raise InputError(
             f"a limit of {limit} in flight leaves no room for a forward: use 1 or more"
@@ -54,25 +56,25 @@ def search(
 
     start = _starting_point(ranks, microbatches, limit)
     solved, proved, bound = _solve(start, costs, limit, time_limit)
-    fitting = [result for result in known if max(result.peak_in_flight) <= limit]
+    fitting = [result for result in baselines if max(result.peak_in_flight) <= limit]
     best = min([simulate(solved, costs), *fitting], key=lambda result: round(result.makespan, 9))
-    return Found(best.schedule, best.makespan, proved, min(bound, best.makespan))
+    return SearchResult(best.schedule, best.makespan, proved, min(bound, best.makespan))
 
 
 def _starting_point(p: int, m: int, limit: int) -> Schedule:
-    """ZB-1P with its warm-up and its delay of W cut to the limit."""
+    """Return ZB-1P, with its warm-up and its delay of W shortened to respect the limit."""
 
     def row(rank: int) -> Iterator[Action]:
-        warmup, held = min(p - rank, limit) - 1, min(p, limit) - 1
-        for turn in range(m + held):
-            due = {"F": turn, "I": turn - warmup, "W": turn - held}
+        warmup, w_delay = min(p - rank, limit) - 1, min(p, limit) - 1
+        for tick in range(m + w_delay):
+            due = {"F": tick, "I": tick - warmup, "W": tick - w_delay}
             yield from (Action(rank, kind, i) for kind, i in due.items() if 0 <= i < m)
 
     return Schedule(tuple(tuple((a,) for a in row(rank)) for rank in range(p)), "search")
 
 
-def _whole_numbers(costs: Costs, stages: int) -> tuple[Costs, float, bool]:
-    """CP-SAT counts in integers: the costs in ticks, the ticks a unit, and whether it is exact."""
+def _integer_costs(costs: Costs, stages: int) -> tuple[Costs, float, bool]:
+    """CP-SAT needs integers. Return the costs in ticks, the ticks per unit, and if it is exact."""
     table = costs.table(stages)
     values = [costs.p2p, *table["F"], *table["I"], *table["W"]]
     scale: float = math.lcm(*(Fraction(str(value)).denominator for value in values))
@@ -92,7 +94,7 @@ def _solve(
         raise InputError('a search needs OR-Tools: pip install "shardlab[search]"') from None
 
     p, m = start.ranks, start.microbatches
-    ticks, scale, exact = _whole_numbers(costs, p)
+    ticks, scale, exact = _integer_costs(costs, p)
     table, first = ticks.table(p), simulate(start, ticks)
     length = {a: int(table[a.kind][a.stage]) for r in range(p) for a in start.actions(r)}
 
@@ -115,24 +117,26 @@ def _solve(
 
     solver = cp_model.CpSolver()
     solver.parameters.max_time_in_seconds = time_limit
-    # Its workers use different methods, so several pay even on two cores.
+    # Its workers use different methods, so several of them help even on two cores.
     solver.parameters.num_workers = min(16, max(8, os.cpu_count() or 1))
     status = solver.solve(model)
     if status not in (cp_model.OPTIMAL, cp_model.FEASIBLE):
         return start, False, max(first.busy) / scale
 
-    def when(action: Action) -> tuple[int, int, int, int]:
-        # Among actions that take no time, this is an order that every dependency allows.
+    def sort_key(action: Action) -> tuple[int, int, int, int]:
+        # Actions of zero duration can start together. This order respects their dependencies.
         begin = solver.value(begins[action])
         return begin, length[action], action.microbatch, "FIW".index(action.kind)
 
-    rows = tuple(tuple((a,) for a in sorted(start.actions(rank), key=when)) for rank in range(p))
+    rows = tuple(
+        tuple((a,) for a in sorted(start.actions(rank), key=sort_key)) for rank in range(p)
+    )
     proved = exact and status == cp_model.OPTIMAL
     return Schedule(rows, "search"), proved, solver.best_objective_bound / scale
 
 
 def _precedences(p: int, m: int, limit: int) -> Iterator[tuple[Action, Action]]:
-    """Pairs of actions of which the first must end before the second starts."""
+    """Yield pairs of actions in which the first must end before the second starts."""
     for i in range(m):
         forwards = [Action(stage, "F", i) for stage in range(p)]
         backwards = [Action(stage, "I", i) for stage in reversed(range(p))]
@@ -141,7 +145,7 @@ def _precedences(p: int, m: int, limit: int) -> Iterator[tuple[Action, Action]]:
         yield Action(stage, "I", i), Action(stage, "W", i)
         if i + 1 < m:
             yield from ((Action(stage, kind, i), Action(stage, kind, i + 1)) for kind in "FIW")
-        if i + limit < m:  # the limit on memory: a W makes room for a later F
+        if i + limit < m:  # the memory limit: a later F must wait for this W
             yield Action(stage, "W", i), Action(stage, "F", i + limit)
 
 

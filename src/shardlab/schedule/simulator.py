@@ -1,15 +1,15 @@
-"""When each action runs, if every rank takes its row in order and starts as early as it can."""
+"""Simulating a schedule: each rank runs its actions in order, each one as early as possible."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
-from shardlab.schedule.actions import Action, Schedule, ScheduleError, Slot, spell
+from shardlab.schedule.actions import Action, Schedule, ScheduleError, Slot, format_slot
 from shardlab.schedule.costs import Costs
-from shardlab.schedule.rules import find_owners
+from shardlab.schedule.validation import find_owners
 
-_HELD = {"F": 1, "I": 0, "B": -1, "W": -1}
+_IN_FLIGHT_CHANGE = {"F": 1, "I": 0, "B": -1, "W": -1}
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,6 +22,7 @@ class Simulation:
 
     @property
     def makespan(self) -> float:
+        """The time of the step, from the first start to the last end."""
         return max((ends[-1] for ends in self.ends if ends), default=0)
 
     @cached_property
@@ -31,13 +32,13 @@ class Simulation:
 
     @property
     def bubble(self) -> float:
-        """Idle time over busy time: (p − 1)/m for GPipe."""
+        """Idle time divided by busy time: (p − 1)/m for GPipe."""
         busy = sum(self.busy)
         return max(0.0, (self.schedule.ranks * self.makespan - busy) / busy) if busy else 0.0
 
     @property
     def idle_share(self) -> float:
-        """Idle time over the whole step: (p − 1)/(m + p − 1) for GPipe."""
+        """Idle time divided by total time: (p − 1)/(m + p − 1) for GPipe."""
         return self.bubble / (1 + self.bubble)
 
     @property
@@ -51,7 +52,7 @@ class Simulation:
         if self.schedule.forward_only:
             return [1] * self.schedule.ranks
         return [
-            max(accumulate(_HELD[action.kind] for slot in row for action in slot))
+            max(accumulate(_IN_FLIGHT_CHANGE[action.kind] for slot in row for action in slot))
             for row in self.schedule.rows
         ]
 
@@ -77,7 +78,7 @@ class Deadlock(ScheduleError):
     def __init__(self, cycle: list[Wait], so_far: Simulation) -> None:
         self.cycle, self.so_far = cycle, so_far
         waits = [
-            f"rank {rank} is at {spell(slot)}, which needs {needs} from "
+            f"rank {rank} is at {format_slot(slot)}, which needs {needs} from "
             + ("later in its own schedule" if holder == rank else f"rank {holder}")
             for rank, slot, needs, holder in cycle
         ]
@@ -98,7 +99,10 @@ def validate(schedule: Schedule) -> Schedule:
 
 
 def simulate(schedule: Schedule, costs: Costs | None = None) -> Simulation:
-    """Time the schedule, in time linear in its actions. It validates as it goes."""
+    """Return the start and end time of every action, or raise a `ScheduleError`.
+
+    The time that this takes is linear in the number of actions.
+    """
     costs = costs or Costs()
     owners = find_owners(schedule)
     m, last_stage = schedule.microbatches, schedule.stages - 1
@@ -108,18 +112,18 @@ def simulate(schedule: Schedule, costs: Costs | None = None) -> Simulation:
     # When each output and each input gradient was finished, indexed like `owners`.
     outputs: list[float | None] = [None] * len(owners)
     gradients: list[float | None] = [None] * len(owners)
-    blocked: dict[int, tuple[str, int]] = {}  # a rank, and the result that it lacks
+    blocked: dict[int, tuple[str, int]] = {}  # for each blocked rank, the result that it needs
 
     def ready_at(rank: int, slot: Slot, time: float) -> float | None:
         for stage, kind, microbatch in slot:
             if kind == "W" or stage == (0 if kind == "F" else last_stage):
-                continue  # it needs only what is earlier in its own row
-            at = (stage - 1 if kind == "F" else stage + 1) * m + microbatch
-            done = (outputs if kind == "F" else gradients)[at]
+                continue  # it depends only on earlier actions of the same rank
+            index = (stage - 1 if kind == "F" else stage + 1) * m + microbatch
+            done = (outputs if kind == "F" else gradients)[index]
             if done is None:
-                blocked[rank] = kind, at
+                blocked[rank] = kind, index
                 return None
-            if owners[at] != rank:
+            if owners[index] != rank:
                 done += costs.p2p
             if done > time:
                 time = done
@@ -140,9 +144,9 @@ def simulate(schedule: Schedule, costs: Costs | None = None) -> Simulation:
             for stage, kind, microbatch in slot:
                 if kind == "W":
                     continue
-                at = stage * m + microbatch
-                (outputs if kind == "F" else gradients)[at] = end
-                consumer = at + m if kind == "F" else at - m
+                index = stage * m + microbatch
+                (outputs if kind == "F" else gradients)[index] = end
+                consumer = index + m if kind == "F" else index - m
                 if 0 <= consumer < len(owners) and owners[consumer] in blocked:
                     del blocked[owners[consumer]]
                     runnable.append(owners[consumer])
@@ -161,15 +165,15 @@ def duration(slot: Slot, table: dict[str, list[float]]) -> float:
 def _cycle(
     so_far: Simulation, blocked: dict[int, tuple[str, int]], owners: list[int]
 ) -> list[Wait]:
-    """Follow the waits from one blocked rank until they come round."""
+    """Follow the waits from one blocked rank until a rank repeats, and return that cycle."""
     schedule = so_far.schedule
     waits: dict[int, Wait] = {}
     rank = min(blocked)
     while rank not in waits:
-        kind, at = blocked[rank]
-        stage, microbatch = divmod(at, schedule.microbatches)
+        kind, index = blocked[rank]
+        stage, microbatch = divmod(index, schedule.microbatches)
         wanted = {Action(stage, k, microbatch) for k in ("F" if kind == "F" else "BI")}
-        needs = next(action for action in schedule.actions(owners[at]) if action in wanted)
-        waits[rank] = Wait(rank, schedule.rows[rank][len(so_far.ends[rank])], needs, owners[at])
-        rank = owners[at]
+        needs = next(action for action in schedule.actions(owners[index]) if action in wanted)
+        waits[rank] = Wait(rank, schedule.rows[rank][len(so_far.ends[rank])], needs, owners[index])
+        rank = owners[index]
     return list(waits.values())[list(waits).index(rank) :]

@@ -1,1 +1,1 @@
-"""Pictures: timelines, plots and explorers. Import each from its own module."""
+"""Figures: timelines, plots and interactive explorers. Import each from its own module."""

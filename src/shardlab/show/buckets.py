@@ -1,4 +1,4 @@
-"""How the number of buckets decides what is left of an all-reduce when backward ends. Simulated."""
+"""A simulation of how the number of buckets affects the exposed part of DDP's all-reduce."""
 
 import ipywidgets
 from matplotlib.axes import Axes
@@ -10,18 +10,20 @@ from shardlab.show.widgets import explorer
 BACKWARD_MS = 100
 
 
-def messages(buckets: int, transfer_ms: float, latency_ms: float) -> list[tuple[float, float]]:
-    """When each all-reduce starts and ends, if buckets fill evenly and go one at a time."""
-    times, free = [], 0.0
+def all_reduce_times(
+    buckets: int, transfer_ms: float, latency_ms: float
+) -> list[tuple[float, float]]:
+    """Return each all-reduce's start and end. Buckets fill evenly, and are sent one at a time."""
+    times, link_free = [], 0.0
     for number in range(1, buckets + 1):
-        start = max(free, BACKWARD_MS * number / buckets)
-        free = start + latency_ms + transfer_ms / buckets
-        times.append((start, free))
+        start = max(link_free, BACKWARD_MS * number / buckets)
+        link_free = start + latency_ms + transfer_ms / buckets
+        times.append((start, link_free))
     return times
 
 
 def draw_buckets(axes: Axes, buckets: int, transfer_ms: float, latency_ms: float) -> float:
-    times = messages(buckets, transfer_ms, latency_ms)
+    times = all_reduce_times(buckets, transfer_ms, latency_ms)
     end, gap = times[-1][1], 0.6 if buckets < 64 else 0
     filling = [(BACKWARD_MS * i / buckets, BACKWARD_MS / buckets) for i in range(buckets)]
     axes.broken_barh(filling, (0.6, 0.8), fc=style.BACKWARD, ec="white", lw=gap)
@@ -40,7 +42,7 @@ def bucket_plot(buckets: int = 8, transfer_ms: float = 60, latency_ms: float = 1
         wait = draw_buckets(left, buckets, transfer_ms, latency_ms) - BACKWARD_MS
         left.set(xlabel="simulated time (ms)", xlim=(0, None))
         counts = range(1, 201)
-        waits = [messages(k, transfer_ms, latency_ms)[-1][1] - BACKWARD_MS for k in counts]
+        waits = [all_reduce_times(k, transfer_ms, latency_ms)[-1][1] - BACKWARD_MS for k in counts]
         right.plot(counts, waits, color=style.GUIDE)
         right.plot(buckets, wait, "o", color=style.COMMUNICATION)
         right.set(xlabel="buckets", ylabel="waiting (ms)", ylim=(0, None))
@@ -48,6 +50,7 @@ def bucket_plot(buckets: int = 8, transfer_ms: float = 60, latency_ms: float = 1
 
 
 def bucket_explorer() -> ipywidgets.VBox:
+    """Explore the wait after the backward pass as a function of the number of buckets."""
     return explorer(
         bucket_plot, buckets=(8, 1, 200), transfer_ms=(60, 5, 200, 5), latency_ms=(1.0, 0, 3, 0.1)
     )

@@ -1,4 +1,4 @@
-"""The timeline of an emulated run: what each role's GPU does, and below it what its links carry."""
+"""The timeline of an emulated run: each role's GPU, and below it the role's communication."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -14,16 +14,16 @@ from shardlab.trace import Call, Trace
 
 # The busiest groups get a track, each in its own shade.
 _TRACK_COLORS = (style.COMMUNICATION, "#2E1A47", "#B79BDB", "#A020F0")
-_MOST_NAMED_ROLES = 32
-_GPU_HEIGHT, _TRACK_HEIGHT = 0.5, 0.1  # as shares of a lane
+_MAX_LABELS = 32
+_GPU_HEIGHT, _TRACK_HEIGHT = 0.5, 0.1  # as fractions of a lane
 _COMPUTING, _FOR_HOST = style.tint(style.COMPUTE, 0.6), style.HOST
 
-Stretches = Iterable[tuple[float, float]]
-Track = tuple[bool, int, int]  # whether it is messages, its group's ranks, and their nodes
+Intervals = Iterable[tuple[float, float]]
+Track = tuple[bool, int, int]  # (is point-to-point, ranks in the group, nodes that they span)
 
 
 def _tracks(trace: Trace) -> tuple[Callable[[Call], Track], dict[Track, str]]:
-    """Which track a call is drawn on, and the legend of those that are drawn."""
+    """Return a function that gives a call's track, and the legend of the tracks that are drawn."""
     assert trace.emulated is not None
     per_node, known = trace.emulated.per_node, {}
 
@@ -59,12 +59,12 @@ def timeline(trace: Trace, title: str = "") -> Picture:
     length = unit * (last - first) or 1.0
     track_of, legend = _tracks(trace)
 
-    def draw(axes: Axes, stretches: Stretches, top: float, height: float, color: str) -> None:
-        boxes = [(unit * (start - first), unit * (end - start)) for start, end in stretches]
+    def draw(axes: Axes, intervals: Intervals, top: float, height: float, color: str) -> None:
+        boxes = [(unit * (start - first), unit * (end - start)) for start, end in intervals]
         axes.broken_barh(boxes, (top, height), facecolor=color, linewidth=0, snap=False)
 
     seen: list[str] = []
-    named: dict[str, str] = {}  # the colour of each kind of span
+    span_colors: dict[str, str] = {}  # the colour of each kind of span
     with drawing(9, 1.9 + min(0.55 * len(roles), 8)) as figure:
         axes = figure.subplots()
         for lane, rank in enumerate(roles):
@@ -78,8 +78,8 @@ def timeline(trace: Trace, title: str = "") -> Picture:
                 kind, color = span_color(span.name, seen)
                 if color == style.COMPUTE:  # the legend tells such spans apart
                     color = style.rank_color(seen.index(kind))
-                named[kind] = color = style.tint(color, 0.75)
-                # A sliver is left between neighbours, so that they can be counted.
+                span_colors[kind] = color = style.tint(color, 0.75)
+                # A thin gap separates adjacent spans, so that they can be counted.
                 gap = min(0.1 * (span.end - span.start), 0.001 * (last - first))
                 by_color.setdefault(color, []).append((span.start + gap, span.end))
             by_color[style.IDLE] = [pause[:2] for pause in pauses[rank] if not pause.for_host]
@@ -92,25 +92,30 @@ def timeline(trace: Trace, title: str = "") -> Picture:
                 below = top + _GPU_HEIGHT + 0.03 + row * _TRACK_HEIGHT
                 draw(axes, moving, below, 0.8 * _TRACK_HEIGHT, color)
         labels = [
-            f"rank {rank}" + (f"\n× {len(alike):,}" if len(alike) > 1 and len(roles) <= 8 else "")
-            for rank, alike in roles.items()
+            f"rank {rank}"
+            + (f"\n× {len(same_role):,}" if len(same_role) > 1 and len(roles) <= 8 else "")
+            for rank, same_role in roles.items()
         ]
         bottom = len(roles) - 0.65 + _TRACK_HEIGHT * len(legend)
-        every = -(-len(roles) // _MOST_NAMED_ROLES)
+        every = -(-len(roles) // _MAX_LABELS)
         axes.set_yticks(range(0, len(roles), every), labels[::every])
         axes.set(xlim=(0, length), ylim=(bottom, -0.4), title=title)
         axes.set_xlabel(f"emulated time ({unit_name}) on {cluster}, not measured")
-        keys: list[Any] = [Patch(color=color, label=kind) for kind, color in named.items()]
-        keys.append(Patch(color=_COMPUTING, label="other computing" if named else "computing"))
-        keys.append(Patch(facecolor=style.IDLE, edgecolor=style.GUIDE, label="waiting for ranks"))
-        keys.append(Patch(color=_FOR_HOST, label="waiting for the host"))
+        handles: list[Any] = [Patch(color=color, label=kind) for kind, color in span_colors.items()]
+        handles.append(
+            Patch(color=_COMPUTING, label="other computing" if span_colors else "computing")
+        )
+        handles.append(
+            Patch(facecolor=style.IDLE, edgecolor=style.GUIDE, label="waiting for ranks")
+        )
+        handles.append(Patch(color=_FOR_HOST, label="waiting for the host"))
         for text, color in zip(legend.values(), _TRACK_COLORS):
-            keys += axes.plot([], [], color=color, lw=3, label=text)
-        figure.legend(handles=keys, loc="outside lower center", ncols=3, fontsize=9)
+            handles += axes.plot([], [], color=color, lw=3, label=text)
+        figure.legend(handles=handles, loc="outside lower center", ncols=3, fontsize=9)
     idle = sum(min(p.end, last) - p.start for rank in roles for p in pauses[rank])
-    share = idle / len(roles) / ((last - first) or 1)
+    fraction = idle / len(roles) / ((last - first) or 1)
     return Picture(
         figure,
         f"Emulated timeline of {length:.3g} {unit_name} on {cluster}, with a lane for each of "
-        f"{len(roles)} role{'s' * (len(roles) > 1)}; the GPUs are idle {share:.0%} of the time",
+        f"{len(roles)} role{'s' * (len(roles) > 1)}; the GPUs are idle {fraction:.0%} of the time",
     )

@@ -9,8 +9,8 @@ from shardlab.show.widgets import explorer, powers_of_two, steps
 _NVLINK = 400e9  # bytes per second inside a node
 
 
-def hiding(network: float = 50, tflops: int = 600, microbatches: int = 4) -> Picture:
-    """`network` is a node's GB/s. All times are for one parameter of 2 bytes."""
+def overlap_plot(network: float = 50, tflops: int = 600, microbatches: int = 4) -> Picture:
+    """`network` is in GB/s per node. All times are for one parameter of 2 bytes."""
     tokens, m = np.geomspace(128, 65536, 200), microbatches
     forward = 2 * tokens / (tflops * 1e12)
     across, inside = 2 / (network * 1e9), 2 / _NVLINK  # one all-gather or reduce-scatter
@@ -38,8 +38,9 @@ def hiding(network: float = 50, tflops: int = 600, microbatches: int = 4) -> Pic
 
 
 def hiding_explorer() -> ipywidgets.VBox:
+    """Explore how much of a step is spent computing under FSDP and HSDP."""
     return explorer(
-        hiding,
+        overlap_plot,
         network=steps("network, GB/s", [12.5, 25, 50, 100, 200, 400], 50),
         tflops=(600, 100, 1500, 100),
         microbatches=powers_of_two("microbatches", 4, 1, 32),

@@ -9,9 +9,9 @@ from shardlab.show.style import GUIDE, Picture, drawing
 from shardlab.show.widgets import explorer, powers_of_two, steps
 
 
-def all_reduce_plot(ranks: int, latency_us: float, gigabytes_a_second: float) -> Picture:
-    """Predicted time against size, for a ring and for a tree that sends whole tensors."""
-    latency, bandwidth = latency_us * 1e-6, gigabytes_a_second * 1e9
+def all_reduce_plot(ranks: int, latency_us: float, gb_per_second: float) -> Picture:
+    """Plot the predicted time against size, for a ring and for a tree that sends full tensors."""
+    latency, bandwidth = latency_us * 1e-6, gb_per_second * 1e9
     depth = math.ceil(math.log2(ranks))
     size = numpy.logspace(2, 10, 200)
     ring = 2 * (ranks - 1) * (latency + size / ranks / bandwidth)
@@ -33,9 +33,10 @@ def all_reduce_plot(ranks: int, latency_us: float, gigabytes_a_second: float) ->
 
 
 def all_reduce_explorer() -> ipywidgets.VBox:
+    """Explore the time of a ring all-reduce against that of a tree all-reduce."""
     return explorer(
         all_reduce_plot,
         ranks=powers_of_two("ranks", 64, 2, 4096),
         latency_us=steps("latency, µs", [1, 2, 5, 10, 20, 50, 100, 200], 5),
-        gigabytes_a_second=steps("GB/s", [1, 3, 12.5, 25, 50, 150, 450], 50),
+        gb_per_second=steps("GB/s", [1, 3, 12.5, 25, 50, 150, 450], 50),
     )

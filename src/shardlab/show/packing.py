@@ -1,4 +1,4 @@
-"""What a document mask does to the work of ranks that hold zigzag shards. It counts scores."""
+"""How a document mask changes each rank's number of attention scores under zigzag sharding."""
 
 import ipywidgets
 import numpy as np
@@ -11,12 +11,12 @@ _TOKENS = 256
 
 
 def document_work(documents: int = 4, ranks: int = 4, seed: int = 0) -> Picture:
-    """`seed` draws the documents' boundaries."""
-    places = np.arange(_TOKENS)
-    starts = np.sort(np.random.default_rng(seed).choice(places[1:], documents - 1, replace=False))
-    document = np.searchsorted(starts, places, side="right")
+    """Plot the mask and each rank's work. `seed` chooses the document boundaries."""
+    tokens = np.arange(_TOKENS)
+    starts = np.sort(np.random.default_rng(seed).choice(tokens[1:], documents - 1, replace=False))
+    document = np.searchsorted(starts, tokens, side="right")
     visible = np.tril(document[:, None] == document)
-    chunk = places * 2 * ranks // _TOKENS
+    chunk = tokens * 2 * ranks // _TOKENS
     holder = np.minimum(chunk, 2 * ranks - 1 - chunk)
     causal = _TOKENS * (_TOKENS + 1) / 2 / ranks  # a rank's scores if the sequence is one document
     work = 100 * np.bincount(holder, visible.sum(1)) / causal
@@ -38,5 +38,6 @@ def document_work(documents: int = 4, ranks: int = 4, seed: int = 0) -> Picture:
 
 
 def document_work_explorer() -> ipywidgets.VBox:
+    """Explore each rank's attention scores under a document mask."""
     ranks = powers_of_two("ranks", 4, 2, 8)
     return explorer(document_work, documents=(4, 1, 16), ranks=ranks, seed=(0, 0, 9))

@@ -25,15 +25,15 @@ _MEMORY_COLORS = (
 )
 
 
-def _label(each: Plan) -> str:
-    layout = each.layout
+def _label(plan: Plan) -> str:
+    layout = plan.layout
     mesh, _, settings = str(layout).partition(", ")
     words = [settings, layout.schedule_label if layout.pp > 1 else "", f"m = {layout.microbatches}"]
     return f"{mesh}\n{', '.join(filter(None, words))}"
 
 
 def _stack(axes: Axes, parts: Sequence[Any], colors: Sequence[str], unit: float) -> None:
-    """A bar for each of `parts`, which are named tuples, with a colour for each field."""
+    """Draw a stacked bar for each named tuple in `parts`, with a color for each field."""
     left = np.zeros(len(parts))
     for name, column, color in zip(parts[0]._fields, np.array(parts).T / unit, colors):
         if column.any():
@@ -44,14 +44,14 @@ def _stack(axes: Axes, parts: Sequence[Any], colors: Sequence[str], unit: float)
 
 
 def _mark_ranges(axes: Axes, plans: Sequence[Plan]) -> None:
-    for row, each in enumerate(plans):
-        axes.plot(each.range, [row, row], color=INK, linewidth=1, marker="|")
-        axes.text(each.range[1], row, f"  {each.mfu:.0%}", va="center")
-    axes.set_xlim(0, 1.16 * max(each.range[1] for each in plans))
+    for row, plan in enumerate(plans):
+        axes.plot(plan.range, [row, row], color=INK, linewidth=1, marker="|")
+        axes.text(plan.range[1], row, f"  {plan.mfu:.0%}", va="center")
+    axes.set_xlim(0, 1.16 * max(plan.range[1] for plan in plans))
 
 
 def plot_plans(plans: Sequence[Plan]) -> Picture:
-    """A row for each plan: its step time with its range, and its peak memory, both by part."""
+    """Plot each plan's step time, with its likely range, and its peak memory, both by part."""
     return _draw(plans, warning="")
 
 
@@ -60,14 +60,14 @@ def _draw(plans: Sequence[Plan], warning: str) -> Picture:
     unfitted = "" if cluster.is_fitted else "\nthis GPU is not fitted to any run"
     with drawing(10, 1.7 + 0.5 * len(plans)) as figure:
         time, memory = figure.subplots(1, 2, sharey=True)
-        _stack(time, [each.time for each in plans], _TIME_COLORS, unit=1)
+        _stack(time, [plan.time for plan in plans], _TIME_COLORS, unit=1)
         _mark_ranges(time, plans)
-        _stack(memory, [each.memory for each in plans], _MEMORY_COLORS, unit=1e9)
-        fullest = max(each.peak_bytes for each in plans) / 1e9
+        _stack(memory, [plan.memory for plan in plans], _MEMORY_COLORS, unit=1e9)
+        fullest = max(plan.peak_bytes for plan in plans) / 1e9
         if (usable := cluster.usable_bytes / 1e9) < 3 * fullest:
             memory.axvline(usable, color=INK, linestyle="--", linewidth=1)
             memory.set_xlim(0, 1.05 * max(usable, fullest))
-        time.set_yticks(rows, [_label(each) for each in plans], fontsize=8)
+        time.set_yticks(rows, [_label(plan) for plan in plans], fontsize=8)
         time.invert_yaxis()
         time.set_xlabel(
             f"predicted seconds per step, with the range\nand the MFU (causal count){unfitted}"
@@ -93,6 +93,7 @@ def best_plans(
 
 
 def plan_explorer() -> ipywidgets.VBox:
+    """Explore the best layouts, with controls for the model, the cluster and the batch."""
     box = explorer(
         best_plans,
         model=list(dict.fromkeys(["llama3-70b", *MODELS])),
@@ -105,7 +106,7 @@ def plan_explorer() -> ipywidgets.VBox:
     model, seq = box.controls["model"], box.controls["seq"]
 
     def shorten(_change: object) -> None:
-        """To what a model with learned positions can take."""
+        """Limit the sequence length to the model's maximum."""
         seq.value = min(seq.value, MODELS[model.value].positions)
 
     model.observe(shorten, names="value")

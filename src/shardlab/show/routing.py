@@ -7,8 +7,8 @@ from shardlab.show.style import Picture, drawing
 from shardlab.show.widgets import explorer
 
 
-def crossing(top_k: int = 8, limit: int = 4) -> Picture:
-    """Experts are taken to be chosen evenly and independently."""
+def crossing_plot(top_k: int = 8, limit: int = 4) -> Picture:
+    """Plot the copies against the nodes, if experts are chosen uniformly and independently."""
     nodes = np.arange(1, 17)
     away = (nodes - 1) / nodes  # the chance that a node is not the token's own
     visited = nodes * (1 - away**top_k)
@@ -29,4 +29,5 @@ def crossing(top_k: int = 8, limit: int = 4) -> Picture:
 
 
 def crossing_explorer() -> ipywidgets.VBox:
-    return explorer(crossing, top_k=(8, 1, 16), limit=(4, 1, 8))
+    """Explore how many copies of a token cross the network on the way to its experts."""
+    return explorer(crossing_plot, top_k=(8, 1, 16), limit=(4, 1, 8))

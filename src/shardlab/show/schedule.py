@@ -17,7 +17,7 @@ from matplotlib.textpath import TextPath
 from matplotlib.transforms import Affine2D
 
 from shardlab.schedule import GENERATORS, Costs, Deadlock, Schedule, Simulation, generate, simulate
-from shardlab.schedule.actions import Action, spell
+from shardlab.schedule.actions import Action, format_slot
 from shardlab.schedule.generators import CHUNKED
 from shardlab.show.style import ACTION_COLORS, ERROR, IDLE, INK, Picture, drawing, tint
 
@@ -25,13 +25,13 @@ if TYPE_CHECKING:
     import ipywidgets
 
 WIDTH = 9.0  # inches
-_AXES_SHARE = 0.85  # of that width
+_AXES_FRACTION = 0.85  # of that width
 # The size of the text in a box, in points.
 _LARGEST, _COMFORTABLE = 9.0, 8.0
-_HALF_ROW = 7.5  # where a row has two lines
+_HALF_ROW = 7.5  # for a box with two lines
 _SMALL = 6.5  # below this, `side_by_side` adds a close-up
 _SMALLEST = 5.0  # below this, the text is left out
-_DIGIT_WIDTH = 0.636  # as a share of the text's size
+_DIGIT_WIDTH = 0.636  # as a fraction of the text's size
 _LABELS = {"p": "ranks p", "m": "microbatches m", "v": "chunks v", "close_up": "close-up at"}
 _CLOSE_UP = "close-up from time"
 _KINDS = {"F": "F forward", "B": "B backward", "I": "I input gradient", "W": "W weight gradient"}
@@ -41,20 +41,20 @@ _PAIRED = [name for name in GENERATORS if "overlap" in name or "dualpipe" in nam
 class _Panel(NamedTuple):
     name: str
     result: Simulation
-    share: float = 1  # what one of its activations counts as
-    close_up: tuple[float, float] | None = None  # a stretch of time to draw again, magnified
+    scale: float = 1  # the size of one chunk's activations, relative to 1/p of the model
+    close_up: tuple[float, float] | None = None  # an interval to draw again, magnified
 
 
 def timeline(schedule: Schedule, costs: Costs | None = None, title: str | None = None) -> Picture:
-    """The simulated step. A schedule that deadlocks is drawn up to there, with its waits."""
+    """Draw the simulated step. A schedule that deadlocks is drawn up to the deadlock."""
     try:
         return compare({title or schedule.name: simulate(schedule, costs)})
     except Deadlock as deadlock:
-        return _stuck(deadlock)
+        return _deadlock_picture(deadlock)
 
 
 def compare(results: Mapping[str, Simulation] | Sequence[Simulation]) -> Picture:
-    """Timelines one above another on one clock, each rank with its peak of activations."""
+    """Draw several simulations on one time axis, with each rank's peak microbatches in flight."""
     if isinstance(results, Mapping):
         return _stack([_Panel(name, result) for name, result in results.items()])
     return _stack([_Panel(result.schedule.name, result) for result in results])
@@ -73,17 +73,17 @@ def side_by_side(
     overlap: float = 0,
     close_up: float = 0,
 ) -> Picture:
-    """Two generators on one model: costs are for 1/p of it, and memory is in its activations.
+    """Compare two generators on one model. Costs and memory are in units of 1/p of the model.
 
-    `overlap` is the share of a pair's F that hides behind its B. A step whose boxes are too narrow
-    for their numbers gets a close-up, which `close_up` moves from its start (0) to its end (1).
+    `overlap` is the fraction of a pair's F that overlaps with its B. If the boxes are too narrow
+    for their numbers, a close-up is added. `close_up` moves it from the start (0) to the end (1).
     """
-    whole = Costs(F=F, I=I, W=W, FB=(1 - overlap) * F + I + W, p2p=latency)
+    rank_costs = Costs(F=F, I=I, W=W, FB=(1 - overlap) * F + I + W, p2p=latency)
     panels = []
     for name in first, second:
         schedule = generate(name, p, m, v if name in CHUNKED else None)
-        share = p / schedule.stages
-        panels.append(_Panel(name, simulate(schedule, whole.scaled(share)), share))
+        scale = p / schedule.stages
+        panels.append(_Panel(name, simulate(schedule, rank_costs.scaled(scale)), scale))
     horizon = max(panel.result.makespan for panel in panels)
     return _stack(
         [one._replace(close_up=_close_up(one.result, horizon, close_up)) for one in panels]
@@ -91,7 +91,7 @@ def side_by_side(
 
 
 def schedule_explorer(*names: str, p: int = 4, m: int = 8) -> ipywidgets.VBox:
-    """Sliders for `side_by_side`, with menus of these generators, or of all of them."""
+    """Explore `side_by_side` with sliders. The menus offer `names`, or all the generators."""
     from shardlab.show.widgets import explorer  # commands draw timelines without ipywidgets
 
     choices = list(names or dict.fromkeys(["1f1b", "zb1p", *GENERATORS]))
@@ -144,8 +144,8 @@ def draw_rows(
     one_line = _text_size(min(_durations(result), default=0) * points, digits + 1) >= _COMFORTABLE
     stop = horizon if until is None else min(until, horizon)
     boxes, colors, edges, labels, centers = [], [], [], [], []
-    for rank, held in enumerate(schedule.placement):
-        shades = {stage: 0.4 + 0.45 * i / max(1, len(held) - 1) for i, stage in enumerate(held)}
+    for rank, stages in enumerate(schedule.placement):
+        shades = {stage: 0.4 + 0.45 * i / max(1, len(stages) - 1) for i, stage in enumerate(stages)}
         for slot, start, end in zip(schedule.rows[rank], result.starts[rank], result.ends[rank]):
             if start > horizon or (until is not None and start >= until):
                 break
@@ -199,8 +199,8 @@ def _text_size(width: float, characters: int) -> float:
 
 
 def _close_up(result: Simulation, horizon: float, position: float) -> tuple[float, float] | None:
-    """A stretch of the step that is short enough to read, or None if all of it can be read."""
-    durations, across = _durations(result), 72 * WIDTH * _AXES_SHARE
+    """Return an interval that is short enough to be legible, or None if the full step is."""
+    durations, across = _durations(result), 72 * WIDTH * _AXES_FRACTION
     digits = len(str(result.schedule.microbatches - 1))
     if not durations or _text_size(min(durations) * across / horizon, digits) >= _SMALL:
         return None
@@ -219,20 +219,20 @@ def _stack(panels: Sequence[_Panel]) -> Picture:
         ranks = panel.result.schedule.ranks
         heights += [0.16 * ranks, 0.3 * ranks] if panel.close_up else [0.3 * ranks]
     heights = [min(4.8, height) for height in heights]
-    gap = 0.6 if len(heights) > len(panels) else 0.42  # close-ups have clocks of their own
+    gap = 0.6 if len(heights) > len(panels) else 0.42  # close-ups have their own time axes
     horizon, alts = max(panel.result.makespan for panel in panels), []
     schedules = [panel.result.schedule for panel in panels]
     letters = "I" in _kinds(schedules)  # F, I and W may be equally wide
     with drawing(WIDTH, sum(heights) + gap * (len(heights) - 1) + 0.92) as figure:
-        stacked = iter(_place(figure, heights, gap))
+        stacked = iter(_add_axes(figure, heights, gap))
         for panel in panels:
-            name, result, share, close_up = panel
+            name, result, scale, close_up = panel
             axes = next(stacked)
             if close_up:
                 draw_rows(axes, result, horizon, paint=_by_kind, numbers=False)
             else:
                 draw_rows(axes, result, horizon, letters=letters)
-            peaks = [peak * share for peak in result.peak_in_flight]
+            peaks = [peak * scale for peak in result.peak_in_flight]
             summary = f"{name}: makespan {result.makespan:.4g}, bubble {result.bubble:.3f}"
             axes.set_title(summary, parse_math=False, y=1)
             alts.append(f"{summary}, at most {max(peaks):.3g} in flight")
@@ -249,19 +249,23 @@ def _stack(panels: Sequence[_Panel]) -> Picture:
                 alts[-1] += f", with a {title}"
             elif panel is not panels[-1] and len(heights) == len(panels):
                 axes.set_xticks([])
-        _footer(figure, schedules, any(len(held) > 1 for s in schedules for held in s.placement))
+        _footer(
+            figure, schedules, any(len(stages) > 1 for s in schedules for stages in s.placement)
+        )
     return Picture(figure, "Simulated timeline, a row for each rank. " + "; ".join(alts))
 
 
-def _stuck(deadlock: Deadlock) -> Picture:
+def _deadlock_picture(deadlock: Deadlock) -> Picture:
     result = deadlock.so_far
     done, height = max(result.makespan, 1), min(4.8, 0.45 * result.schedule.ranks)
     with drawing(WIDTH, height + 0.92) as figure:
-        (axes,) = _place(figure, [height])
+        (axes,) = _add_axes(figure, [height])
         draw_rows(axes, result, 2.2 * done)
         axes.set_title(f"{result.schedule.name}: deadlock", parse_math=False)
         for rank, slot, needs, holder in deadlock.cycle:
-            text = f"{spell(slot).removesuffix('OVERLAP_F_B')} needs {needs} from rank {holder}"
+            text = (
+                f"{format_slot(slot).removesuffix('OVERLAP_F_B')} needs {needs} from rank {holder}"
+            )
             axes.text(1.35 * done, rank, text, va="center", color=ERROR)
             arrow = {"arrowstyle": "-|>", "color": ERROR, "connectionstyle": "arc3,rad=0.5"}
             ends = (1.18 * done, holder + 0.3 * (holder == rank)), (1.18 * done, rank)
@@ -270,14 +274,14 @@ def _stuck(deadlock: Deadlock) -> Picture:
     return Picture(figure, f"Timeline up to a {deadlock}")
 
 
-def _place(figure: Figure, heights: list[float], gap: float = 0.42) -> list[Axes]:
-    """Axes of these heights in inches. Placed by hand: a layout engine draws everything twice."""
+def _add_axes(figure: Figure, heights: list[float], gap: float = 0.42) -> list[Axes]:
+    """Add axes of these heights in inches. A layout engine would draw everything twice."""
     figure.set_layout_engine(None)
     total, stacked = figure.get_figheight(), []
     top = total + gap - 0.34
     for height in heights:
         top -= gap + height
-        stacked.append(figure.add_axes((0.075, top / total, _AXES_SHARE, height / total)))
+        stacked.append(figure.add_axes((0.075, top / total, _AXES_FRACTION, height / total)))
     return stacked
 
 
@@ -287,8 +291,8 @@ def _kinds(schedules: Sequence[Schedule]) -> set[str]:
 
 def _footer(figure: Figure, schedules: Sequence[Schedule], chunks: bool) -> None:
     kinds = _kinds(schedules)
-    keys = [Patch(fc=_shade(k, 0.4), label=label) for k, label in _KINDS.items() if k in kinds]
-    figure.legend(handles=keys, loc="lower left", ncols=4, fontsize=8, borderaxespad=0.2,
+    handles = [Patch(fc=_shade(k, 0.4), label=label) for k, label in _KINDS.items() if k in kinds]
+    figure.legend(handles=handles, loc="lower left", ncols=4, fontsize=8, borderaxespad=0.2,
                   handlelength=1, columnspacing=1)  # fmt: skip
     shading = "darker is a later chunk; " if chunks else ""
     note = f"numbers are microbatches; {shading}simulated time →"

@@ -1,4 +1,4 @@
-"""Explorers for the schemes that shard a layer. All but `plot_loads` draw formulas, not runs."""
+"""Explorers for the strategies that shard a layer. Only `plot_loads` draws measured data."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from shardlab.show.style import GUIDE, PALETTE, Picture, drawing, rank_color, ti
 from shardlab.show.widgets import explorer, steps
 
 _HIDDEN_SIZES = [12288, 768, 2048, 4096, 8192, 20480]
-_PER_NODE, _NVLINK, _CARD = 8, 300, 25  # A100s in a node, and the GB/s of their two kinds of link
+_PER_NODE, _NVLINK, _NIC = 8, 300, 25  # A100s in a node, and the GB/s of their two kinds of link
 
 
 def _hidden_sizes() -> ipywidgets.Dropdown:
@@ -22,12 +22,12 @@ def _hidden_sizes() -> ipywidgets.Dropdown:
     )
 
 
-def ring_rate(ranks: int, cards: int) -> float:
-    """GB/s of an all-reduce's ring on nodes of 8 A100s, each node with so many network cards.
+def ring_rate(ranks: int, nics: int) -> float:
+    """Return the GB/s of a ring all-reduce on nodes with 8 A100s and `nics` network cards.
 
-    Across nodes NCCL runs several rings at once, so that every card carries a part of the tensor.
+    Across nodes, NCCL runs several rings at once, so that every card carries part of the tensor.
     """
-    return _NVLINK if ranks <= _PER_NODE else min(_NVLINK, cards * _CARD)
+    return _NVLINK if ranks <= _PER_NODE else min(_NVLINK, nics * _NIC)
 
 
 def tensor_cost(width: int = 12288, tflops: int = 220) -> Picture:
@@ -36,23 +36,21 @@ def tensor_cost(width: int = 12288, tflops: int = 220) -> Picture:
     labels = [str(size) for size in sizes]
     flops = 6 * 12 * width**2  # a token's, forward and backward through a block's 12h² weights
     compute = flops / sizes / (tflops * 1e12)  # seconds per token
-    all_reduce = (
-        2 * (sizes - 1) / sizes * 2 * width
-    )  # bytes per token in a ring, at 2 bytes per number
+    all_reduce = 2 * (sizes - 1) / sizes * 2 * width  # bytes per token, at 2 bytes per number
     sent = 4 * all_reduce  # two going forward, and two going back
     nodes, on_two_nodes = {8: "8 NICs per node", 1: "1 NIC per node"}, []
     with drawing(8, 3.5) as figure:
         panels = figure.subplots(1, 2, sharey=True)
-        for axes, (cards, name) in zip(panels, nodes.items()):
-            rates = np.array([ring_rate(size, cards) for size in sizes])
+        for axes, (nics, name) in zip(panels, nodes.items()):
+            rates = np.array([ring_rate(size, nics) for size in sizes])
             total = compute + sent / (rates * 1e9)
-            share = 100 * compute / total
-            matmuls = axes.bar(labels, share, color=style.COMPUTE)
-            reduces = axes.bar(labels, 100 - share, bottom=share, color=style.COMMUNICATION)
+            percent = 100 * compute / total
+            matmuls = axes.bar(labels, percent, color=style.COMPUTE)
+            reduces = axes.bar(labels, 100 - percent, bottom=percent, color=style.COMMUNICATION)
             axes.bar_label(reduces, [f"{compute[0] / time:.1f}×" for time in total])
             axes.set(xlabel=f"tensor-parallel ranks ({_PER_NODE} fill a node)", ylim=(0, 110))
             axes.set_title(f"{name}: {rates[-1]:.0f} GB/s across nodes", fontsize=10)
-            on_two_nodes.append(f"{100 - share[sizes == 2 * _PER_NODE].item():.0f}% with {name}")
+            on_two_nodes.append(f"{100 - percent[sizes == 2 * _PER_NODE].item():.0f}% with {name}")
         panels[0].set_ylabel("% of a block's time")
         figure.suptitle("By formula. Above each bar: the speed-up over one GPU.", fontsize=10)
         names = ["matmuls", "4 all-reduces"]
@@ -62,6 +60,7 @@ def tensor_cost(width: int = 12288, tflops: int = 220) -> Picture:
 
 
 def tensor_cost_explorer() -> ipywidgets.VBox:
+    """Explore the time of a block's matmuls against that of its all-reduces."""
     return explorer(tensor_cost, width=_hidden_sizes(), tflops=(220, 20, 800, 20))
 
 
@@ -90,6 +89,7 @@ def activation_memory(
 
 
 def activation_memory_explorer() -> ipywidgets.VBox:
+    """Explore the activations that a block saves under tensor and sequence parallelism."""
     return explorer(
         activation_memory,
         ranks=[8, 1, 2, 4, 16],
@@ -100,7 +100,7 @@ def activation_memory_explorer() -> ipywidgets.VBox:
 
 
 def plot_causal_work(shards: Sequence[Sequence[int]]) -> Picture:
-    """The causal mask with each query's row in its rank's color, and the scores that each finds.
+    """Plot the causal mask, colored by rank, and the number of scores that each rank computes.
 
     `shards[r]` lists the positions that rank r holds.
     """
@@ -129,7 +129,7 @@ def causal_work(ranks: int = 4, zigzag: bool = False) -> Picture:
 
 
 def causal_work_explorer(layout: Callable[[int, int], Any] | None = None) -> ipywidgets.VBox:
-    """Consecutive shards against zigzag, or against those that `layout(length, ranks)` gives."""
+    """Compare consecutive shards with zigzag shards, or with those of `layout(length, ranks)`."""
     if layout is None:
         return explorer(causal_work, ranks=(4, 2, 8), zigzag=False)
 
@@ -161,8 +161,8 @@ def plot_loads(loads: Sequence[float], placement: Sequence[Sequence[int]]) -> Pi
 
 def expert_load(skew: float = 0.8, capacity: float = 1.25) -> Picture:
     """16 experts share 4,096 assignments by Zipf's law, with that exponent."""
-    share = np.arange(1.0, 17) ** -skew
-    loads, limit = 4096 * share / share.sum(), math.ceil(capacity * 4096 / 16)
+    weights = np.arange(1.0, 17) ** -skew
+    loads, limit = 4096 * weights / weights.sum(), math.ceil(capacity * 4096 / 16)
     kept = loads.clip(max=limit)
     with drawing(7.5, 3) as figure:
         axes = figure.subplots()
@@ -183,5 +183,6 @@ def expert_load(skew: float = 0.8, capacity: float = 1.25) -> Picture:
 
 
 def expert_load_explorer() -> ipywidgets.VBox:
+    """Explore how many token-expert assignments a capacity factor drops."""
     factor = steps("capacity factor", [quarters / 4 for quarters in range(4, 25)], 1.25)
     return explorer(expert_load, skew=(0.8, 0.0, 2.0, 0.1), capacity=factor)

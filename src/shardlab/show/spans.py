@@ -8,14 +8,14 @@ from shardlab.trace import Span
 
 
 def innermost(spans: Sequence[Span]) -> list[Span]:
-    """Those that hold no other. Spans are listed as they close, each after those inside it."""
+    """Return the spans that contain no other span. `spans` is in the order in which they ended."""
     return [s for before, s in zip([None, *spans], spans) if not before or before.start < s.start]
 
 
 def span_color(name: str, seen: list[str]) -> tuple[str, str]:
-    """Its kind and its color. Names that differ only in their numbers are of one kind.
+    """Return a span's kind and color, and add a new kind to `seen`.
 
-    A new kind is added to `seen`.
+    Names that differ only in their numbers are of the same kind.
     """
     if action := re.fullmatch(r"\d*([FBIW])\d*", name):
         return action[1], style.ACTION_COLORS[action[1]]

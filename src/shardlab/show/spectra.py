@@ -6,7 +6,7 @@ import numpy as np
 from shardlab.show.style import GUIDE, PALETTE, Picture, drawing, tint
 from shardlab.show.widgets import explorer, steps
 
-_NEAR_ONE = 0.68  # the least that a value falls back to, once it has been near 1
+_NEAR_ONE = 0.68  # once a value has been near 1, it never falls below this
 
 
 def newton_schulz_map(rounds: int = 5) -> Picture:
@@ -28,4 +28,5 @@ def newton_schulz_map(rounds: int = 5) -> Picture:
 
 
 def newton_schulz_explorer() -> ipywidgets.VBox:
+    """Explore what each Newton–Schulz iteration does to a singular value."""
     return explorer(newton_schulz_map, rounds=steps("iterations", range(1, 10), 5))

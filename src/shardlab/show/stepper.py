@@ -1,4 +1,4 @@
-"""Schedules one step at a time: any schedule's actions, and 1F1B under Megatron-LM's call names."""
+"""Stepping through schedules: the actions of any schedule, and Megatron-LM's calls for 1F1B."""
 
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
@@ -38,12 +38,12 @@ class MegatronCall(NamedTuple):
 
 class Snapshot(NamedTuple):
     time: int
-    positions: list[int]  # each rank's place in its calls
+    positions: list[int]  # the index of each rank's current call
     states: list[str]
 
 
-def calls(rank: int, p: int, m: int) -> list[MegatronCall]:
-    """The calls of one rank, less the halves that would cross either end of the pipeline."""
+def megatron_calls(rank: int, p: int, m: int) -> list[MegatronCall]:
+    """List one rank's calls, without sends and receives beyond the ends of the pipeline."""
     ends = {  # each message's source and target
         "recv_forward": (rank - 1, rank),
         "send_forward": (rank, rank + 1),
@@ -76,8 +76,8 @@ def calls(rank: int, p: int, m: int) -> list[MegatronCall]:
     ]
 
 
-def moments(programs: list[list[MegatronCall]]) -> list[Snapshot]:
-    """Every change of state, where a message takes no time but needs both of its ends."""
+def snapshots(programs: list[list[MegatronCall]]) -> list[Snapshot]:
+    """List every change of state. A message takes no time, but both ranks must have posted it."""
     time, positions, result = 0, [0] * len(programs), []
     since = [0] * len(programs)  # when each rank reached its current call
     while True:
@@ -88,8 +88,10 @@ def moments(programs: list[list[MegatronCall]]) -> list[Snapshot]:
                 states.append("computing" if call else "finished")
             else:
                 # Both ends have arrived when this rank and one other post the same messages.
-                met = sum(bool(other and other.messages == call.messages) for other in now) == 2
-                states.append("exchanging" if met else "blocked")
+                is_matched = (
+                    sum(bool(other and other.messages == call.messages) for other in now) == 2
+                )
+                states.append("exchanging" if is_matched else "blocked")
         result.append(Snapshot(time, list(positions), states))
         ends = {
             rank: since[rank] + _TIME[call.name] if states[rank] == "computing" else time
@@ -103,10 +105,10 @@ def moments(programs: list[list[MegatronCall]]) -> list[Snapshot]:
             positions[rank], since[rank] = positions[rank] + 1, time
 
 
-def moment_picture(step: int, p: int = 2, m: int = 3) -> Picture:
+def snapshot_picture(step: int, p: int = 2, m: int = 3) -> Picture:
     """Each rank's current call, whether it is blocked there, and what it has saved."""
-    programs = [calls(rank, p, m) for rank in range(p)]
-    time, positions, states = moments(programs)[step]
+    programs = [megatron_calls(rank, p, m) for rank in range(p)]
+    time, positions, states = snapshots(programs)[step]
     lines, alts = max(map(len, programs)), []
     with drawing(3.9 * p, 0.26 * lines + 1.2) as figure:
         figure.suptitle(f"step {step}, simulated time {time}", size=11)
@@ -132,8 +134,9 @@ def moment_picture(step: int, p: int = 2, m: int = 3) -> Picture:
 
 
 def stepper(p: int = 2, m: int = 3) -> ipywidgets.VBox:
-    last = len(moments([calls(rank, p, m) for rank in range(p)])) - 1
-    return explorer(lambda step: moment_picture(step, p, m), step=(0, 0, last))
+    """Step through Megatron-LM's 1F1B, one call at a time, on p ranks with m microbatches."""
+    last = len(snapshots([megatron_calls(rank, p, m) for rank in range(p)])) - 1
+    return explorer(lambda step: snapshot_picture(step, p, m), step=(0, 0, last))
 
 
 def _deliver(action: Action, source: int, schedule: Schedule) -> None:

@@ -16,8 +16,8 @@ from shardlab.ranks import launch
 from shardlab.show import steps_html
 from shardlab.trace import Call, Trace, span
 
-Held = dict[str, Any]  # by name: a matrix as a list of rows of numbers, or a list of labels
-MOST_ROWS, MOST_COLUMNS = 8, 16  # of a tensor whose values are shown, and not only its shape
+RankState = dict[str, Any]  # by name: a matrix as a list of rows of numbers, or a list of labels
+MAX_ROWS, MAX_COLUMNS = 8, 16  # for a larger tensor, only the shape is shown
 _STEP = "step of a figure"
 
 
@@ -29,13 +29,13 @@ class Transfer(NamedTuple):
 
 class Frame(NamedTuple):
     caption: str
-    held: list[Held]  # on each rank, after the step
-    transfers: list[Transfer]  # those that began during the step
+    held: list[RankState]  # on each rank, after the step
+    transfers: list[Transfer]  # the communication that began during the step
 
 
 @dataclass(frozen=True, repr=False)
 class Steps:
-    """It shows itself as the last value of a cell. `colors` gives a color to some of the names."""
+    """A step-through figure, shown if it is a cell's last value. `colors` maps names to colors."""
 
     steps: list[Frame]
     colors: Mapping[str, str]
@@ -47,17 +47,17 @@ class Steps:
         return "\n".join(f"{n}. {step.caption}" for n, step in enumerate(self.steps, 1))
 
 
-def _plain(value: Any) -> list[Any]:
-    """A copy that later steps cannot change."""
+def _snapshot(value: Any) -> list[Any]:
+    """Copy a value to plain lists, so that later steps cannot change it."""
     if not isinstance(value, torch.Tensor):
         return [str(label) for label in value] if isinstance(value, (list, tuple)) else [str(value)]
     matrix = torch.atleast_2d(value.detach())
-    if matrix.ndim > 2 or len(matrix) > MOST_ROWS or matrix.size(1) > MOST_COLUMNS:
+    if matrix.ndim > 2 or len(matrix) > MAX_ROWS or matrix.size(1) > MAX_COLUMNS:
         return [f"shape {tuple(value.shape)}"]
     return matrix.tolist() if matrix.numel() else []
 
 
-def _record(program: Callable[..., Iterable[tuple[str, Held]]], *args: Any) -> list[Any]:
+def _record(program: Callable[..., Iterable[tuple[str, RankState]]], *args: Any) -> list[Any]:
     steps, recorded = iter(program(*args)), []
     for number in count():
         with span(f"{_STEP} {number}"):
@@ -65,7 +65,7 @@ def _record(program: Callable[..., Iterable[tuple[str, Held]]], *args: Any) -> l
         if step is None:
             break
         caption, held = step
-        recorded.append((caption, {n: _plain(v) for n, v in held.items() if v is not None}))
+        recorded.append((caption, {n: _snapshot(v) for n, v in held.items() if v is not None}))
     return recorded
 
 
@@ -87,7 +87,7 @@ def _transfers(trace: Trace, number: int) -> list[Transfer]:
 
 
 def step_through(
-    program: Callable[..., Iterable[tuple[str, Held]]],
+    program: Callable[..., Iterable[tuple[str, RankState]]],
     *args: Any,
     ranks: int,
     colors: Mapping[str, str] | None = None,

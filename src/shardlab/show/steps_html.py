@@ -5,32 +5,30 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jinja2 import Environment
-
 from shardlab.show import style
 
 _CSS = """
-.shardlab-steps { background: #fff; color: INK; font: 14px/1.4 sans-serif; padding: 10px 12px;
+.shardlab-steps { background: #fff; color: {{ style.INK }}; font: 14px/1.4 sans-serif; padding: 10px 12px;
   border: 1px solid #bbb; border-radius: 6px; max-width: 920px; box-sizing: border-box; }
 .shardlab-steps > input { position: absolute; opacity: 0; width: 0; }
 .shardlab-steps .all { display: grid; overflow-x: auto; }
 .shardlab-steps .step { grid-area: 1 / 1; visibility: hidden; }
 .shardlab-steps label { display: inline-block; cursor: pointer; padding: 2px 9px; margin: 1px;
-  border: 1px solid GUIDE; border-radius: 4px; user-select: none; }
+  border: 1px solid {{ style.GUIDE }}; border-radius: 4px; user-select: none; }
 .shardlab-steps .dots { margin-bottom: 4px; }
 .shardlab-steps .off { opacity: 0.35; cursor: default; }
 .shardlab-steps .caption { margin: 6px 0; min-height: 2.8em; }
 .shardlab-steps .ranks { display: grid; grid-auto-flow: column; grid-auto-columns: 1fr; }
-.shardlab-steps .rank { border: 1px solid GUIDE; border-radius: 4px; margin: 0 3px; padding: 4px 6px; }
+.shardlab-steps .rank { border: 1px solid {{ style.GUIDE }}; border-radius: 4px; margin: 0 3px; padding: 4px 6px; }
 .shardlab-steps .items { display: flex; flex-wrap: wrap; gap: 4px 14px; }
-.shardlab-steps .name, .shardlab-steps .key { font-size: 12px; color: GUIDE; }
+.shardlab-steps .name, .shardlab-steps .key { font-size: 12px; color: {{ style.GUIDE }}; }
 .shardlab-steps .labels { flex-basis: 100%; }
 .shardlab-steps .matrix { display: inline-grid; gap: 1px; }
 .shardlab-steps .box { display: inline-block; box-sizing: border-box; min-width: 22px; padding: 1px 3px;
   border: 1px solid #aaa; text-align: center; font: 12px/1.5 monospace; }
 .shardlab-steps .labels .box { margin: 0 2px 2px 0; }
-.shardlab-steps .new { border-color: INK; box-shadow: inset 0 0 0 1px INK; font-weight: bold; }
-.shardlab-steps .lane { position: relative; height: 26px; color: COMMUNICATION; font-size: 12px; }
+.shardlab-steps .new { border-color: {{ style.INK }}; box-shadow: inset 0 0 0 1px {{ style.INK }}; font-weight: bold; }
+.shardlab-steps .lane { position: relative; height: 26px; color: {{ style.COMMUNICATION }}; font-size: 12px; }
 .shardlab-steps .link { position: absolute; top: 1px; height: 17px; text-align: center;
   white-space: nowrap; border-bottom: 2px solid; }
 .shardlab-steps .end { position: absolute; top: 11px; transform: translateX(-50%); line-height: 16px; }
@@ -40,7 +38,7 @@ _CSS = """
 
 _TEMPLATE = """\
 <div class="shardlab-steps tex2jax_ignore" role="group" aria-label="A figure in {{ steps | length }} steps">
-<style>{{ css | safe }}
+<style>{% include css %}
 {% for step in steps %}{% set n = loop.index %}
 #{{ id }}-{{ n }}:checked ~ .all > .step:nth-child({{ n }}) { visibility: visible; }
 #{{ id }}-{{ n }}:checked ~ .dots > label:nth-child({{ n }}) { background: #222; color: #fff; }
@@ -82,7 +80,8 @@ _TEMPLATE = """\
 </div>
 <div class="key">Bold boxes are new or changed in this step. Purple lines are its communication.</div>
 </div>"""
-_render = Environment(autoescape=True, trim_blocks=True).from_string(_TEMPLATE).render
+_css = style.html_template(_CSS)
+_render = style.html_template(_TEMPLATE).render
 
 
 def _color_of_label(label: str, default: str) -> str:
@@ -96,7 +95,7 @@ def _number(value: float) -> str:
 
 
 def _item(name: str, value: list[Any], before: list[Any], color: str) -> tuple[str, int, list[Any]]:
-    """Its name, its number of columns (0 for labels), and each box's text, color and novelty."""
+    """Return the name, the number of columns (0 for labels), and (text, color, is new) per box."""
     if not (value and isinstance(value[0], list)):
         return name, 0, [(text, _color_of_label(text, color), text not in before) for text in value]
     is_comparable = [isinstance(row, list) and len(row) for row in before] == [*map(len, value)]
@@ -106,20 +105,20 @@ def _item(name: str, value: list[Any], before: list[Any], color: str) -> tuple[s
 
 
 def _lanes(transfers: Sequence[Any], ranks: int) -> list[list[Any]]:
-    """Rows of lines that do not overlap. Places are in percent of the figure's width."""
+    """Arrange the transfers in rows so that none overlap. Positions are in percent of the width."""
     lanes: list[list[Any]] = []
     for label, members, is_message in transfers:
-        places = [100 * (rank + 0.5) / ranks for rank in members]
-        marks = ["●"] * len(places)
+        centers = [100 * (rank + 0.5) / ranks for rank in members]
+        marks = ["●"] * len(centers)
         if is_message:  # a little short at both ends, so that a chain of messages fits in one row
-            inset = 8 / ranks if places[0] < places[1] else -8 / ranks
-            places, marks[1] = [places[0] + inset, places[1] - inset], "▶" if inset > 0 else "◀"
+            inset = 8 / ranks if centers[0] < centers[1] else -8 / ranks
+            centers, marks[1] = [centers[0] + inset, centers[1] - inset], "▶" if inset > 0 else "◀"
             label = f"{members[0]} → {members[1]}: {label}"
-        left, right = min(places), max(places)
+        left, right = min(centers), max(centers)
         has_room = (all(right < other[1] or other[2] < left for other in lane) for lane in lanes)
         at = next((number for number, is_free in enumerate(has_room) if is_free), len(lanes))
         lanes += [[]] * (at == len(lanes))
-        lanes[at].append((label, left, right, list(zip(places, marks))))
+        lanes[at].append((label, left, right, list(zip(centers, marks))))
     return lanes
 
 
@@ -137,5 +136,4 @@ def render(steps: Sequence[Any], colors: Mapping[str, str]) -> str:
         ]
         lanes = _lanes(step.transfers, len(ranks))
         shown.append({"caption": step.caption, "ranks": ranks, "lanes": lanes})
-    css = re.sub("INK|GUIDE|COMMUNICATION", lambda name: getattr(style, name[0]), _CSS)
-    return _render(steps=shown, css=css, id=f"steps-{secrets.token_hex(4)}")
+    return _render(steps=shown, css=_css, style=style, id=f"steps-{secrets.token_hex(4)}")

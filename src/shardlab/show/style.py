@@ -1,7 +1,6 @@
-"""One look for every figure: one color for each meaning, on white in any theme."""
+"""The style of every figure: one color for each meaning, on a white background in any theme."""
 
 import base64
-import html
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import Any
 
 import matplotlib
 from cycler import cycler
+from jinja2 import Environment
 from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 
@@ -49,6 +49,11 @@ _STYLE: Any = {
     "text.color": INK,
 }
 
+html_template = Environment(autoescape=True, trim_blocks=True).from_string
+_IMAGE = html_template(
+    '<img src="data:image/png;base64,{{ png }}" alt="{{ alt }}" style="max-width:100%">'
+)
+
 
 def rank_color(rank: int) -> str:
     return PALETTE[rank % len(PALETTE)]
@@ -62,7 +67,7 @@ def tint(color: str, strength: float = 0.35) -> str:
 
 @dataclass(frozen=True)
 class Picture:
-    """A figure with its alt text. It shows itself as the last value of a cell."""
+    """A matplotlib figure with its alt text. It is shown if it is the last value of a cell."""
 
     figure: Figure
     alt: str
@@ -76,8 +81,7 @@ class Picture:
         self.figure.savefig(path)
 
     def _repr_html_(self) -> str:
-        source = "data:image/png;base64," + base64.b64encode(self.png()).decode()
-        return f'<img src="{source}" alt="{html.escape(self.alt)}" style="max-width:100%">'
+        return _IMAGE.render(png=base64.b64encode(self.png()).decode(), alt=self.alt)
 
     def __repr__(self) -> str:
         return f"<Picture: {self.alt}>"
@@ -85,6 +89,6 @@ class Picture:
 
 @contextmanager
 def drawing(width: float = 8, height: float = 3) -> Iterator[Figure]:
-    """A figure of that size in inches, to draw on in the course's style without pyplot."""
+    """Yield a figure in the course's style, with this size in inches. It does not use pyplot."""
     with matplotlib.rc_context(_STYLE):
         yield Figure(figsize=(width, height), layout="constrained")

@@ -31,7 +31,7 @@ class _Lanes:
     length: float
 
     def ms(self, time: float | None) -> float:
-        """What never happened lies at the right edge."""
+        """Convert a time to milliseconds on the axis. None, for "never", is the right edge."""
         return self.length if time is None else 1e3 * (time - self.first)
 
     def bar(self, rank: int, start: float, end: float | None, label: str, **look: Any) -> None:
@@ -58,7 +58,7 @@ class _Lanes:
         look = {"height": 0.34, "color": color, "edgecolor": style.GUIDE, "linewidth": 0.4}
         self.bar(call.rank, call.waited, call.end, label, **look)
 
-    def flight(self, call: Call) -> None:
+    def communication(self, call: Call) -> None:
         """A line under a collective, or an arrow for a message: red if it was never answered."""
         axes, start, partner = self.axes, self.ms(call.start), call.partner
         if not call.is_message:
@@ -76,10 +76,10 @@ class _Lanes:
 
 
 def timeline(trace: Trace | None, title: str = "") -> Picture:
-    """A lane for each rank: what it computed, when it waited, and an arrow for each message.
+    """Draw a lane for each rank: what it computed, when it waited, and an arrow for each message.
 
-    It also draws `RankError.trace`, where a wait that never ended is red. An emulated trace has a
-    lane for each role, with the time that its links were busy in place of arrows.
+    For `RankError.trace`, a wait that never ended is red. An emulated trace has a lane for each
+    role, and shows when its links were busy instead of arrows.
     """
     if trace and trace.emulated:
         return emulated.timeline(trace, title)
@@ -87,7 +87,7 @@ def timeline(trace: Trace | None, title: str = "") -> Picture:
         raise InputError("This trace is empty: no rank communicated, or the referee was off.")
     ranks = len(trace.calls)
     spans = [innermost(row) for row in trace.spans]
-    is_cut = max(*map(len, trace.calls), *map(len, spans)) > MAX_DRAWN
+    is_truncated = max(*map(len, trace.calls), *map(len, spans)) > MAX_DRAWN
     calls, spans = [row[:MAX_DRAWN] for row in trace.calls], [row[:MAX_DRAWN] for row in spans]
     everything: list[Call | Span] = [*chain(*calls), *chain(*spans)]
     first = min(item.start for item in everything)
@@ -104,19 +104,23 @@ def timeline(trace: Trace | None, title: str = "") -> Picture:
                 lanes.span(rank, span, span_color(span.name, seen)[1], calls[rank])
         for call in chain(*calls):
             lanes.wait(call)
-            lanes.flight(call)
+            lanes.communication(call)
         axes.set_yticks(range(ranks), [f"rank {rank}" for rank in range(ranks)])
         axes.set(xlim=(-0.01 * length, 1.01 * length), ylim=(ranks - 0.4, -0.5))
-        note = f"; only each rank's first {MAX_DRAWN} calls and spans are drawn" if is_cut else ""
+        note = (
+            f"; only each rank's first {MAX_DRAWN} calls and spans are drawn"
+            if is_truncated
+            else ""
+        )
         axes.set(xlabel=f"measured time (ms){note}", title=title)
-        keys: list[Any] = [Patch(facecolor=style.IDLE, edgecolor=style.GUIDE, label="waiting")]
+        handles: list[Any] = [Patch(facecolor=style.IDLE, edgecolor=style.GUIDE, label="waiting")]
         if stuck:
-            keys.append(Patch(color=style.tint(style.ERROR, 0.6), label="waiting forever"))
+            handles.append(Patch(color=style.tint(style.ERROR, 0.6), label="waiting forever"))
         if any(not call.is_message for call in chain(*calls)):
-            keys += axes.plot(
+            handles += axes.plot(
                 [], [], "|-", color=style.COMMUNICATION, lw=1, label="collective in flight"
             )
-        figure.legend(handles=keys, loc="outside upper right", ncols=3, fontsize=9)
+        figure.legend(handles=handles, loc="outside upper right", ncols=3, fontsize=9)
     who = "1 rank waits" if len(stuck) == 1 else f"{len(stuck)} ranks wait"
     ending = f"; {who} forever" if stuck else ""
     sent = sum(trace.messages_sent)
@@ -140,8 +144,8 @@ def memory_unit(peak: float) -> tuple[float, str]:
     return (1e9, "GB") if peak >= 1e9 else (1e6, "MB") if peak >= 1e6 else (1e3, "kB")
 
 
-def amount(trace: Trace, number: float) -> str:
-    """An emulated figure gets no more digits than it deserves."""
+def format_amount(trace: Trace, number: float) -> str:
+    """Format a number. An emulated number gets only two digits, because it is a prediction."""
     return two_digits(number) if trace.emulated else f"{number:,.1f}"
 
 
@@ -154,7 +158,7 @@ def time_label(trace: Trace) -> str:
 
 
 def memory_plot(trace: Trace, title: str = "") -> Picture:
-    """Each rank's live tensor memory through the run."""
+    """Plot the bytes of each rank's live tensors over time."""
     first = first_sample(trace)
     unit, name = memory_unit(max(trace.peak_memory))
     with drawing(8, 3) as figure:
@@ -162,12 +166,14 @@ def memory_plot(trace: Trace, title: str = "") -> Picture:
         for number, rank in enumerate(trace.roles):
             points, color = trace.memory[rank], style.rank_color(number)
             times, live = [1e3 * (t - first) for t, _ in points], [n / unit for _, n in points]
-            label = f"rank {rank}, peak {amount(trace, trace.peak_memory[rank] / unit)} {name}"
+            label = (
+                f"rank {rank}, peak {format_amount(trace, trace.peak_memory[rank] / unit)} {name}"
+            )
             axes.step(times, live, where="post", color=color, lw=1.2, label=label)
         axes.set(xlabel=time_label(trace), ylabel=f"live tensors ({name})", title=title)
         axes.set_ylim(bottom=0)
         figure.legend(loc="outside right upper", fontsize=9)
-    peak = f"{amount(trace, max(trace.peak_memory) / unit)} {name}"
+    peak = f"{format_amount(trace, max(trace.peak_memory) / unit)} {name}"
     live_tensor = "Emulated live tensor" if trace.emulated else "Live tensor"
     return Picture(
         figure, f"{live_tensor} memory of each rank over time; the highest peak is {peak}"

@@ -24,7 +24,7 @@ def loss_plot(
             )
         if evaluated:
             axes.plot(list(evaluated), list(evaluated.values()), "s--", label="evaluation")
-        axes.set(xlabel="step", ylabel="loss (nats a token)")
+        axes.set(xlabel="step", ylabel="loss (nats per token)")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.legend()
     drawn = {**curves, "evaluation": list((evaluated or {}).values())}

@@ -1,4 +1,4 @@
-"""Which version of the weights each action sees, in a pipeline that is never flushed."""
+"""The version of the weights that each action uses, in a pipeline that is never flushed."""
 
 from collections.abc import Callable
 
@@ -10,12 +10,16 @@ from shardlab.show.schedule import WIDTH, draw_rows
 from shardlab.show.style import PALETTE, Picture, drawing, tint
 
 
-def _held(result: Simulation, rank: int, sees: list[int], m: int, time: float) -> list[int]:
+def _stashed_versions(
+    result: Simulation, rank: int, versions: list[int], m: int, time: float
+) -> list[int]:
     """The rank's newest version at that time, and the older ones that a backward still needs."""
     slots = zip(result.schedule.rows[rank], result.ends[rank])
     backwards = sum(slot[0].kind == "B" and end <= time for slot, end in slots)
     newest = backwards // m
-    return sorted({newest, *(seen for seen in sees[backwards:] if seen <= newest)})
+    return sorted(
+        {newest, *(version_used for version_used in versions[backwards:] if version_used <= newest)}
+    )
 
 
 def version_timeline(
@@ -31,16 +35,18 @@ def version_timeline(
     With `until`, it stops at that time and lists the versions that each rank then holds.
     """
     result = simulate(generate("1f1b", ranks, microbatches))
-    sees = [[version(i, rank) for i in range(microbatches)] for rank in range(ranks)]
-    for seen in (seen for row in sees for seen in row):
-        if not isinstance(seen, int) or not 0 <= seen <= microbatches:
-            raise InputError(f"a version is a count of updates, such as 0 or 1, not {seen!r:.40}")
+    versions = [[version(i, rank) for i in range(microbatches)] for rank in range(ranks)]
+    for version_used in (version_used for row in versions for version_used in row):
+        if not isinstance(version_used, int) or not 0 <= version_used <= microbatches:
+            raise InputError(
+                f"a version is a count of updates, such as 0 or 1, not {version_used!r:.40}"
+            )
 
-    def color(seen: int) -> str:
-        return tint(PALETTE[seen % len(PALETTE)], 0.55)
+    def color(version_used: int) -> str:
+        return tint(PALETTE[version_used % len(PALETTE)], 0.55)
 
     def paint(action: Action) -> str:
-        return color(sees[action.stage][action.microbatch])
+        return color(versions[action.stage][action.microbatch])
 
     with drawing(WIDTH, 0.32 * ranks + 1.25) as figure:
         axes = figure.subplots()
@@ -48,14 +54,16 @@ def version_timeline(
         axes.set(
             title=title, xlabel="simulated time (F forward, B backward; numbers are microbatches)"
         )
-        shown = sorted({seen for row in sees for seen in row})[: len(PALETTE)]
-        keys = [Patch(fc=color(seen), label=f"version {seen}") for seen in shown]
+        shown = sorted({version_used for row in versions for version_used in row})[: len(PALETTE)]
+        keys = [
+            Patch(fc=color(version_used), label=f"version {version_used}") for version_used in shown
+        ]
         figure.legend(handles=keys, loc="outside lower center", ncols=8, fontsize=8, handlelength=1)
         if until is not None:
             side = axes.get_yaxis_transform()
             for rank in range(ranks):
-                held = " ".join(map(str, _held(result, rank, sees[rank], m, until)))
+                held = " ".join(map(str, _stashed_versions(result, rank, versions[rank], m, until)))
                 text = f"holds {held}".ljust(6 + 2 * ranks)
                 axes.text(1.01, rank, text, va="center", size=9, family="monospace", transform=side)
-    rows = "; ".join(f"rank {rank} sees {row}" for rank, row in enumerate(sees))
+    rows = "; ".join(f"rank {rank} sees {row}" for rank, row in enumerate(versions))
     return Picture(figure, f"1F1B colored by weight version. By microbatch, {rows}.")

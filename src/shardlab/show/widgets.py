@@ -1,6 +1,5 @@
 """Sliders and menus around a picture."""
 
-import html
 import re
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -10,10 +9,15 @@ import ipywidgets
 
 from shardlab.errors import InputError
 from shardlab.notebook.reference import PACKAGE
-from shardlab.show.style import Picture
+from shardlab.show.style import Picture, html_template
 
 _LABEL_STYLE = {"description_width": "8.5em"}
 _FLAG = r"(?<![\w-])--([a-z][\w-]*)"
+_MESSAGE = html_template(
+    "<p>{% for text, is_control in parts %}"
+    "{% if is_control %}<b>{{ text }}</b>{% else %}{{ text }}{% endif %}{% endfor %}</p>"
+)
+_ERROR = html_template("<p>There is no picture for these values.</p><pre>{{ text }}</pre>")
 
 
 def explorer(draw: Callable[..., Picture], **controls: Any) -> ipywidgets.VBox:
@@ -33,11 +37,11 @@ def explorer(draw: Callable[..., Picture], **controls: Any) -> ipywidgets.VBox:
             picture = draw(**{name: widget.value for name, widget in widgets.items()})
             view.value = picture._repr_html_()
         except InputError as error:
-            view.value = f"<p>{_in_terms_of(widgets, str(error))}</p>"
+            view.value = _message_html(widgets, str(error))
         except Exception as error:
             if change is None:  # the cell is still running, and shows the error itself
                 raise
-            view.value = _failure(error)
+            view.value = _error_html(error)
 
     for widget in widgets.values():
         widget.observe(redraw, names="value")
@@ -48,13 +52,13 @@ def explorer(draw: Callable[..., Picture], **controls: Any) -> ipywidgets.VBox:
     return box
 
 
-def _failure(error: Exception) -> str:
-    """Jupyter shows no error from a widget's callback, so it takes the place of the picture."""
+def _error_html(error: Exception) -> str:
+    """Format an error to show instead of the picture. Jupyter hides errors from callbacks."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(str(PACKAGE))]
-    places = [f"in {frame.name}:  {frame.line}" for frame in own[-3:]]
-    text = "\n".join([*places, *traceback.format_exception_only(error)])
-    return f"<p>There is no picture for these values.</p><pre>{html.escape(text)}</pre>"
+    locations = [f"in {frame.name}:  {frame.line}" for frame in own[-3:]]
+    text = "\n".join([*locations, *traceback.format_exception_only(error)])
+    return _ERROR.render(text=text)
 
 
 def steps(label: str, values: Sequence[float], start: float) -> ipywidgets.SelectionSlider:
@@ -68,18 +72,16 @@ def powers_of_two(label: str, start: int, low: int, high: int) -> ipywidgets.Sel
     return steps(label, [2**n for n in range(low.bit_length() - 1, high.bit_length())], start)
 
 
-def _in_terms_of(widgets: Mapping[str, ipywidgets.Widget], message: str) -> str:
+def _message_html(widgets: Mapping[str, ipywidgets.Widget], message: str) -> str:
     """A message for the command line as HTML, with each flag replaced by its control's label."""
 
-    def label(flag: str) -> str:
+    def label(flag: str) -> tuple[str, bool]:
         widget = widgets.get(flag.replace("-", "_"))
-        if widget is None:
-            return flag.replace("-", " ")
-        return f"<b>{html.escape(widget.description)}</b>"
+        return (flag.replace("-", " "), False) if widget is None else (widget.description, True)
 
-    text = html.escape(message)
-    text = re.sub(rf"\b(?:use|try) {_FLAG} (?=\d)", lambda m: f"set {label(m[1])} to ", text)
-    return re.sub(_FLAG, lambda m: label(m[1]), text)
+    message = re.sub(rf"\b(?:use|try) {_FLAG} (?=\d)", r"set --\1 to ", message)
+    parts = enumerate(re.split(_FLAG, message))  # flags are at the odd indices
+    return _MESSAGE.render(parts=[label(text) if i % 2 else (text, False) for i, text in parts])
 
 
 def _control(label: str, spec: Any) -> ipywidgets.Widget:
@@ -91,7 +93,7 @@ def _control(label: str, spec: Any) -> ipywidgets.Widget:
     if isinstance(spec, list):
         return ipywidgets.Dropdown(options=spec, **look)
     start, low, high, *step = spec
-    whole = all(isinstance(number, int) for number in spec)
-    slider = ipywidgets.IntSlider if whole else ipywidgets.FloatSlider
-    size = step[0] if step else 1 if whole else (high - low) / 100
+    is_integer = all(isinstance(number, int) for number in spec)
+    slider = ipywidgets.IntSlider if is_integer else ipywidgets.FloatSlider
+    size = step[0] if step else 1 if is_integer else (high - low) / 100
     return slider(value=start, min=low, max=high, step=size, continuous_update=False, **look)

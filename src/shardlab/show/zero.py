@@ -7,22 +7,22 @@ import ipywidgets
 from shardlab.parallel.zero import state_bytes
 from shardlab.show import style
 from shardlab.show.style import Picture, drawing
-from shardlab.show.trace import amount, first_sample, memory_unit
+from shardlab.show.trace import first_sample, format_amount, memory_unit
 from shardlab.show.widgets import explorer, powers_of_two
 from shardlab.trace import Trace
 
 PARTS = {"weights": style.WEIGHTS, "gradients": style.GRADIENTS, "optimizer state": style.OPTIMIZER}
 STAGE_NAMES = ("data parallel", "stage 1", "stage 2", "stage 3")
-_HELD = {"2 + 2 + 12": (2, 2, 12), "2 + 4 + 12": (2, 4, 12), "4 + 4 + 8": (4, 4, 8)}
+_BYTES_PER_PARAMETER = {"2 + 2 + 12": (2, 2, 12), "2 + 4 + 12": (2, 4, 12), "4 + 4 + 8": (4, 4, 8)}
 
 
 def stage_plot(billions: float = 7.5, ranks: int = 64, bytes_each: str = "2 + 2 + 12") -> Picture:
-    weights, gradients, optimizer = _HELD[bytes_each]
+    weights, gradients, optimizer = _BYTES_PER_PARAMETER[bytes_each]
     alone = [(weights, 0, 0), (0, gradients, 0), (0, 0, optimizer)]
     with drawing(8, 2.7) as figure:
         axes, totals = figure.subplots(), [0.0] * 4
-        for (part, color), held in zip(PARTS.items(), alone):
-            sizes = [state_bytes(billions, ranks, stage, held) for stage in range(4)]
+        for (part, color), part_bytes in zip(PARTS.items(), alone):
+            sizes = [state_bytes(billions, ranks, stage, part_bytes) for stage in range(4)]
             bars = axes.barh(STAGE_NAMES, sizes, left=totals, color=color, label=part)
             totals = [total + size for total, size in zip(totals, sizes)]
         axes.bar_label(bars, [f"{total:,.1f} GB" for total in totals], padding=4)
@@ -36,14 +36,23 @@ def stage_plot(billions: float = 7.5, ranks: int = 64, bytes_each: str = "2 + 2 
 
 
 def zero_explorer() -> ipywidgets.VBox:
+    """Explore the memory for model state under each ZeRO stage."""
     ranks = powers_of_two("ranks", 64, 1, 4096)
-    return explorer(stage_plot, billions=(7.5, 0.5, 100, 0.5), ranks=ranks, bytes_each=list(_HELD))
+    return explorer(
+        stage_plot,
+        billions=(7.5, 0.5, 100, 0.5),
+        ranks=ranks,
+        bytes_each=list(_BYTES_PER_PARAMETER),
+    )
 
 
 def memory_panels(traces: Mapping[str, Trace]) -> Picture:
-    """Each rank's live tensors in several runs, on one scale, with rank 0's spans behind."""
+    """Plot each rank's live tensors in several runs, on one scale, over rank 0's spans."""
     unit, name = memory_unit(max(1e6, *(max(trace.peak_memory) for trace in traces.values())))
-    peaks = {title: f"{amount(t, max(t.peak_memory) / unit)} {name}" for title, t in traces.items()}
+    peaks = {
+        title: f"{format_amount(t, max(t.peak_memory) / unit)} {name}"
+        for title, t in traces.items()
+    }
     with drawing(max(8, 2.2 * len(traces) + 1), 3) as figure:
         panels = figure.subplots(1, len(traces), sharey=True, squeeze=False)[0]
         for axes, (title, trace) in zip(panels, traces.items()):

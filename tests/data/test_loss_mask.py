@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from shardlab.data import cache, chat
-from shardlab.data.records import Tally, records_in
+from shardlab.data.records import RecordStats, records_in
 from shardlab.data.store import Source, store
 from shardlab.data.vocabulary import Vocabulary, byte_tokenizer
 from shardlab.errors import InputError
@@ -73,7 +73,7 @@ def test_alpacas_history_comes_before_the_instruction(tmp_path):
         ({"messages": turns("Q", [{"type": "text", "words": "good"}])}, "a part that is not"),
     ],
 )
-def test_a_field_that_cannot_be_obeyed_is_refused(fields, says, tmp_path):
+def test_a_field_that_is_not_supported_is_refused(fields, says, tmp_path):
     with pytest.raises(InputError, match=f"line 1.*{says}"):
         learned(tmp_path, {"messages": GOOD} | fields)
 
@@ -124,7 +124,7 @@ def through(each_message, messages, **fields):
         "{% for m in messages %}[{{ m.role }}]" + each_message + "|{% endfor %}"
         "{{ '[assistant]' if add_generation_prompt }}"
     )
-    (example,) = records_in({"messages": messages, **fields}, Tally())
+    (example,) = records_in({"messages": messages, **fields}, RecordStats())
     ids, counts = chat.encode_conversation(example.content, tokenizer, changes)
     return bytes(ids.tolist()).decode(), bytes(ids[counts].tolist()).decode(), {*changes}
 
@@ -173,13 +173,15 @@ def test_a_template_that_drops_anything_else_stops_the_run(each_message, message
 
 
 def test_cached_tokens_are_private_and_the_least_recently_used_go(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    byte_tokenizer().save(str(tmp_path / "tokenizer.json"))
     monkeypatch.setenv("SHARDLAB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(cache, "MOST_BYTES", 25_000)
+    monkeypatch.setattr(cache, "MAX_BYTES", 25_000)
     cache.folder().mkdir(0o755, parents=True)
 
     def tokenize(letter, run):
         (text := tmp_path / f"{letter}.txt").write_text(letter * 10_000)
-        source = Source((str(text),), Vocabulary(256, given=byte_tokenizer()))
+        source = Source((str(text),), Vocabulary(256, tmp_path))
         store(tmp_path / run / f"tokens-{letter}.bin", source, print)
         for path in cache.folder().iterdir():
             os.utime(path, (path.stat().st_mtime - 60,) * 2)

@@ -1,16 +1,16 @@
-"""What must hold of a schedule before its timing is worth asking about."""
+"""Checks that a schedule has every action exactly once, and in a valid order on each rank."""
 
 from shardlab.schedule.actions import MAX_ACTIONS, Action, Schedule, ScheduleError
 
-# What a stage may do next with a microbatch, given what it did last.
+# The kinds of action that may follow each kind, for one stage and one microbatch.
 _NEXT = {"": "F", "F": "BI", "I": "W", "B": "", "W": ""}
 
 
 def find_owners(schedule: Schedule) -> list[int]:
-    """The rank that runs each (stage, microbatch), at index stage × microbatches + microbatch.
+    """Return the rank that runs each (stage, microbatch), at stage × microbatches + microbatch.
 
-    Raises `ScheduleError` unless one rank runs F then B, or F then I then W, of each; or
-    if the schedule is forward only, just F.
+    Raises `ScheduleError` unless, for each of them, one rank runs F and B, or F, I and W, in that
+    order. A forward-only schedule must have only the F.
     """
     stages, m = schedule.stages, schedule.microbatches
     if not stages:
@@ -31,18 +31,18 @@ def find_owners(schedule: Schedule) -> list[int]:
         for slot in row:
             for action in reversed(slot):  # a pair's B cannot use the pair's own F
                 stage, kind, microbatch = action
-                at = stage * m + microbatch
-                if kind == "F" and not last[at]:
-                    owners[at] = rank
-                elif owners[at] != rank or kind not in _NEXT[last[at]]:
-                    raise ScheduleError(_why_not(schedule, rank, action, last[at]))
-                last[at] = kind
-    for at, kind in enumerate(last):
+                index = stage * m + microbatch
+                if kind == "F" and not last[index]:
+                    owners[index] = rank
+                elif owners[index] != rank or kind not in _NEXT[last[index]]:
+                    raise ScheduleError(_explain_invalid(schedule, rank, action, last[index]))
+                last[index] = kind
+    for index, kind in enumerate(last):
         if _NEXT[kind] and not (schedule.forward_only and kind == "F"):
-            missing = Action(at // m, _NEXT[kind][0], at % m)
+            missing = Action(index // m, _NEXT[kind][0], index % m)
             if kind:
                 ran = missing._replace(kind=kind)
-                raise ScheduleError(f"{missing} is missing: rank {owners[at]} stops at {ran}")
+                raise ScheduleError(f"{missing} is missing: rank {owners[index]} stops at {ran}")
             raise ScheduleError(
                 f"{missing} is missing: every stage from 0 to {stages - 1} must run every "
                 f"microbatch from 0 to {m - 1}"
@@ -50,7 +50,7 @@ def find_owners(schedule: Schedule) -> list[int]:
     return owners
 
 
-def _why_not(schedule: Schedule, rank: int, action: Action, last: str) -> str:
+def _explain_invalid(schedule: Schedule, rank: int, action: Action, last: str) -> str:
     def ranks_with(kind: str) -> list[int]:
         wanted = action._replace(kind=kind)
         return [r for r in range(schedule.ranks) for a in schedule.actions(r) if a == wanted]
