@@ -1,7 +1,6 @@
-from shardlab.show.goodput_plot import goodput_plot
-
 from images.draw import save
 from images.draw.shapes import arrow, box, canvas, write_text
+from shardlab.show.goodput import goodput_plot
 from shardlab.show.style import (
     COMMUNICATION,
     COMPUTE,

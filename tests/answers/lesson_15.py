@@ -170,16 +170,6 @@ ANSWERS = [
             return box
         """,
     ),
-    right(
-        "mesh_groups",
-        "permuted grid",
-        source="""
-        def mesh_groups(shape, axes):
-            grid = torch.arange(math.prod(shape.values())).view(list(shape.values()))
-            order = sorted(range(len(shape)), key=lambda i: list(shape)[i] in axes)
-            return grid.permute(order).reshape(-1, math.prod(shape[a] for a in axes)).tolist()
-        """,
-    ),
     wrong(
         "mesh_groups",
         "axes in the order given",
@@ -210,40 +200,6 @@ ANSWERS = [
             loss = loss.detach().clone()
             dist.all_reduce(loss)
             return loss.item() / dist.get_world_size(groups["tp"])
-        """,
-    ),
-    wrong(
-        "mesh_backward",
-        "whole batch on every dp rank",
-        says="it ran 16 tokens",
-        source="""
-        def mesh_backward(model, tokens, targets, groups):
-            real = (targets != IGNORE).sum()
-            tokens, targets, positions = cut_batch(tokens, targets, groups["cp"])
-            logits = model(tokens, positions)
-            loss = vocab_parallel_loss(logits, targets, model.config.vocab, groups["tp"]) / real
-            loss.backward()
-            for param in model.parameters():
-                for axis in ["cp", "tp"][: 1 + hasattr(param, "partial_over")]:
-                    dist.all_reduce(param.grad, group=groups[axis])
-            dist.all_reduce(loss.detach(), group=groups["cp"])
-            return loss.item()
-        """,
-    ),
-    right(
-        "global_norm",
-        "first copy only",
-        source="""
-        def global_norm(grads, split, shape):
-            rank, at = dist.get_rank(), {}
-            for axis in reversed(shape):
-                rank, at[axis] = divmod(rank, shape[axis])
-            total = torch.zeros(1)
-            for name, grad in grads.items():
-                if all(at[axis] == 0 for axis in shape if axis not in split[name]):
-                    total += grad.float().square().sum()
-            dist.all_reduce(total)
-            return total.sqrt().item()
         """,
     ),
     wrong(

@@ -138,7 +138,7 @@ def test_an_epoch_has_every_token_as_a_target_once(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("suffix", [".txt", ".jsonl"])
+@pytest.mark.parametrize("suffix", [".txt", pytest.param(".jsonl", marks=pytest.mark.extended)])
 def test_memory_does_not_grow_with_the_file(tmp_path, suffix):
     path = tmp_path / f"large{suffix}"
     path.write_text((json.dumps({"text": default_text()[:5000]}) + "\n") * 10_000)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from shardlab.errors import InputError
-from shardlab.model import GPT, Block, Config, on_meta, save_gpt2, with_context
+from shardlab.model import GPT, Block, Config, on_meta, save_gpt2, save_model, with_context
 
 LLAMA = Config(
     vocab=50,
@@ -25,32 +25,17 @@ LLAMA = Config(
     qkv_bias=False,
     bias=False,
 )
-THEIR_NAMES = {
-    "embed.tokens": "model.embed_tokens",
-    "blocks": "model.layers",
-    "norm1": "input_layernorm",
-    "norm2": "post_attention_layernorm",
-    "attention.out": "self_attn.o_proj",
-    **{f"attention.{x}": f"self_attn.{x}_proj" for x in "qkv"},
-    **{f"mlp.{x}": f"mlp.{x}_proj" for x in ("gate", "up", "down")},
-    "head.norm": "model.norm",
-    "head.out": "lm_head",
-}
 
 
-def test_llama_s_logits_are_those_of_transformers():
-    from transformers import LlamaConfig, LlamaForCausalLM
+def test_a_llama_has_the_logits_of_transformers_at_any_positions(tmp_path):
+    from transformers import LlamaForCausalLM
 
     torch.manual_seed(0)
-    sizes = {"vocab_size": 50, "hidden_size": 24, "intermediate_size": 40, "head_dim": 8}
-    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
-    theirs = LlamaForCausalLM(LlamaConfig(**sizes, rope_theta=500.0, rms_norm_eps=1e-5))
     ours = GPT(LLAMA)
-    for name, param in ours.named_parameters():
-        for old, new in THEIR_NAMES.items():
-            name = name.replace(old, new)
+    for param in ours.parameters():
         param.detach().add_(0.3 * torch.randn_like(param))
-        theirs.get_parameter(name).detach().copy_(param)
+    save_model(LLAMA, ours.get_parameter, tmp_path)
+    theirs = LlamaForCausalLM.from_pretrained(tmp_path)
     assert LLAMA.parameters == theirs.num_parameters()
     tokens, positions = torch.randint(50, (2, 16)), torch.arange(32).view(2, 16) ** 2 % 37
     torch.testing.assert_close(ours(tokens), theirs(tokens).logits)

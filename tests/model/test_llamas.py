@@ -128,7 +128,11 @@ def test_weights_stored_without_the_heads_prefix_are_found(tmp_path):
     torch.testing.assert_close(load_model(tmp_path)(TOKENS), expected(TOKENS).logits, **close)
 
 
-@pytest.mark.parametrize("layout", [Layout(dp=4, zero=3), Layout(pp=2, tp=2)], ids=str)
+@pytest.mark.parametrize(
+    "layout",
+    [Layout(dp=4, zero=3), pytest.param(Layout(pp=2, tp=2), marks=pytest.mark.extended)],
+    ids=str,
+)
 def test_no_rank_holds_the_whole_model_while_it_loads(layout, tmp_path):
     saved(tmp_path, "qwen3", num_hidden_layers=8, intermediate_size=200)
     config = huggingface.read_config(tmp_path)

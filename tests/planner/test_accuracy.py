@@ -42,14 +42,6 @@ def test_the_fit_finds_the_constants_that_made_some_times():
     )
 
 
-@pytest.mark.slow
-def test_a_fit_to_the_2021_table_alone_suits_it_better_and_changes_only_three_constants():
-    runs = published.megatron_2021()
-    found = fitting.least_squares(runs, free=Constants._fields[:3], start=Constants())
-    assert mean_error(runs, found) < mean_error(runs)
-    assert found[3:] == Constants()[3:]
-
-
 def test_held_out_step_times_are_within_a_tenth_on_average():
     assert mean_error(published.recomputation_2022()) < 0.10
 

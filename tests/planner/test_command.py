@@ -7,9 +7,11 @@ import sys
 import pytest
 
 from shardlab.cli import main
-from shardlab.planner import published, search
+from shardlab.planner import MODELS, published, search
+from shardlab.train import Layout
 
 LLAMA = "--model llama3-8b --gpus 8 --batch 8 --seq 2048 --top 2"
+TINY = "--model tiny-moe --gpus 4 --batch 8 --seq 64"
 
 
 @pytest.fixture
@@ -39,6 +41,17 @@ def test_a_step_is_printed_as_a_range_of_two_digits(output):
 def test_what_is_not_fitted_is_named(flags, says, output):
     found = re.search("(.*) is not fitted", output(f"{LLAMA} {flags}"))
     assert (found and found[1]) == says
+
+
+def test_the_command_prints_layouts_that_the_trainer_accepts(output):
+    for found in json.loads(output(f"{TINY} --json --pp 2 --recompute")):
+        layout = Layout(**found["layout"])
+        layout.fit(MODELS["tiny-moe"], 8, 64)
+        assert (layout.pp, layout.recompute, layout.ranks) == (2, True, 4)
+        assert found["flags"].startswith("--pp 2 ")
+        assert sum(found["time"].values()) == pytest.approx(found["seconds"])
+    text = output(TINY)
+    assert "Predicted, not measured" in text and "MFU is by the causal count" in text
 
 
 def test_a_gpu_without_bf16_is_planned_in_fp16(output):
@@ -85,15 +98,26 @@ def test_a_cut_search_is_reported_in_both_forms(output, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "says"),
     [
-        ("--selective --recompute", "choose one"),
-        ("--gpu t4 --precision bf16", "use --precision fp16"),
-        ("--gpu a100 --precision fp8", "no FP8"),
-        ("--for torchtitan --zero 1", "no ZeRO-1"),
-        ("--for megatron --memory 1", "no layout that Megatron-LM .* can run fits"),
+        (f"{TINY} --model nowhere", "or one of tiny"),
+        (f"{TINY} --model llama3-405b", "smallest needs .* GB per GPU"),
+        (f"{TINY} --gpus 0", "--gpus must be above 0"),
+        (f"{TINY} --gpus 67", "try --batch 67"),
+        (f"{TINY} --gpu tpu", "nearest of a100"),
+        (f"{TINY} --network nan", "--network must be above 0"),
+        (f"{TINY} --seq 9999", "512 positions"),
+        (f"{TINY} --batch -1", "--batch must be from 1"),
+        (f"{TINY} --zero 4", "--zero must be"),
+        (f"{TINY} --tp 5", "fix fewer"),
+        (f"{TINY} --top 0", "--top must be"),
+        (f"{LLAMA} --selective --recompute", "choose one"),
+        (f"{LLAMA} --gpu t4 --precision bf16", "use --precision fp16"),
+        (f"{LLAMA} --gpu a100 --precision fp8", "no FP8"),
+        (f"{LLAMA} --for torchtitan --zero 1", "no ZeRO-1"),
+        (f"{LLAMA} --for megatron --memory 1", "no layout that Megatron-LM .* can run fits"),
     ],
 )
 def test_bad_flags_get_one_line(flags, says, capsys):
-    assert main(f"plan {LLAMA} {flags}".split()) == 2
+    assert main(["plan", *flags.split()]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert re.search(says, line)
 

@@ -68,7 +68,8 @@ NAMED = {
 
 
 def written(folder, settings):
-    (folder / "config.json").write_text(json.dumps(settings))
+    text = settings if isinstance(settings, str) else json.dumps(settings)
+    (folder / "config.json").write_text(text)
     return folder
 
 
@@ -172,6 +173,10 @@ def test_a_boolean_saved_as_text_is_refused_by_name(read, kind, key, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "says"),
     [
+        ("{", "not a model's config.json"),
+        ("[]", "no JSON object"),
+        ({"model_type": "t5"}, "knows gpt2, llama"),
+        ({"model_type": "llama", "hidden_size": "wide"}, "hidden_size as 'wide'"),
         ({"model_type": ["llama"]}, "the planner knows"),
         ({"model_type": "gpt2", "add_cross_attention": True}, "only decoders"),
         ({"model_type": "qwen3_moe", "mlp_only_layers": "0,1"}, "mlp_only_layers as '0,1'"),
@@ -181,9 +186,9 @@ def test_a_boolean_saved_as_text_is_refused_by_name(read, kind, key, tmp_path):
         ({"model_type": "deepseek_v3", "kv_lora_rank": None}, "kv_lora_rank as None"),
     ],
 )
-def test_a_bad_field_is_named(settings, says, tmp_path):
+def test_a_bad_file_is_refused_with_its_cause(settings, says, tmp_path):
     with pytest.raises(InputError, match=says):
-        find_config(written(tmp_path, settings))
+        find_config(written(tmp_path, settings) / "config.json")
 
 
 def test_gpt_builds_a_qwen3_moe_only_if_every_block_has_experts(tmp_path):

@@ -1,13 +1,9 @@
 import json
-import re
-import shlex
 from dataclasses import replace
 
 import pytest
-import torch
 
 from benchmarks.planner import JOBS, LAYOUTS, compare
-from shardlab.cli import main
 from shardlab.errors import InputError
 from shardlab.model import PRESETS, save_model, seeded
 from shardlab.planner import (
@@ -27,7 +23,8 @@ from shardlab.train import Layout
 from tests.support import shared
 
 JOB = Job(MODELS["llama3-8b"], Cluster.of("a100", 16), batch=64, seq=4096)
-TINY = "plan --model tiny-moe --gpus 4 --batch 8 --seq 64"
+EXTENDED = pytest.mark.extended
+MEMORY_TIERS = {("activations", 2): EXTENDED, ("activations", 3): [], ("activations", 4): EXTENDED}
 
 
 def test_the_tables_are_the_published_ones():
@@ -53,7 +50,7 @@ def test_the_tables_are_the_published_ones():
             name,
             *case,
             id=f"{name}-{case[0]}-{case[0].schedule}",
-            marks=[] if name == "activations" and case in LAYOUTS[2:5] else pytest.mark.slow,
+            marks=MEMORY_TIERS.get((name, LAYOUTS.index(case)), pytest.mark.slow),
         )
         for name in JOBS
         for case in LAYOUTS
@@ -97,18 +94,6 @@ def test_llama_3s_published_mfu_is_turned_into_seconds_by_palms_count():
         causal.append(job.model.flops_per_token(job.seq) * tokens_per_flop)
     assert by_palm == pytest.approx([0.43, 0.41, 0.38], abs=0.006)
     assert causal == pytest.approx([0.42, 0.39, 0.27], abs=0.005)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "mistral", "mixtral"])
-def test_a_config_json_gives_the_parameters_that_transformers_builds(kind, tmp_path):
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    config = AutoConfig.for_model(kind, num_hidden_layers=2)
-    config.save_pretrained(tmp_path)
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)
-    assert find_config(tmp_path).parameters == model.num_parameters()
 
 
 @pytest.mark.parametrize("name", PRESETS)
@@ -172,53 +157,3 @@ def test_a_slow_network_is_felt_only_by_the_axes_that_cross_it():
     layout = Layout(dp=2, tp=8, sp=True, zero=1, microbatches=8)
     before, after = estimate(JOB, layout).time, estimate(slow, layout).time
     assert after.tensor == before.tensor and after.data > 10 * before.data
-
-
-def test_the_command_prints_layouts_that_the_trainer_accepts(capsys):
-    assert main([*TINY.split(), "--json", "--pp", "2", "--recompute"]) == 0
-    for found in json.loads(capsys.readouterr().out):
-        layout = Layout(**found["layout"])
-        layout.fit(PRESETS["tiny-moe"], 8, 64)
-        assert (layout.pp, layout.recompute, layout.ranks) == (2, True, 4)
-        assert found["flags"].startswith("--pp 2 ")
-        assert sum(found["time"].values()) == pytest.approx(found["seconds"])
-    assert main(TINY.split()) == 0
-    said = capsys.readouterr().out
-    assert "Predicted, not measured" in said and "MFU is by the causal count" in said
-
-
-@pytest.mark.parametrize(
-    ("flags", "says"),
-    [
-        ("--model nowhere", "or one of tiny"),
-        ("--model llama3-405b", "smallest needs .* GB per GPU"),
-        ("--gpus 0", "--gpus must be above 0"),
-        ("--gpus 67", "try --batch 67"),
-        ("--gpu tpu", "nearest of a100"),
-        ("--network nan", "--network must be above 0"),
-        ("--seq 9999", "512 positions"),
-        ("--batch -1", "--batch must be from 1"),
-        ("--zero 4", "--zero must be"),
-        ("--tp 5", "fix fewer"),
-        ("--top 0", "--top must be"),
-    ],
-)
-def test_bad_flags_get_one_line(flags, says, capsys):
-    assert main(shlex.split(f"{TINY} {flags}")) == 2
-    (line,) = capsys.readouterr().err.splitlines()
-    assert re.search(says, line)
-
-
-@pytest.mark.parametrize(
-    ("text", "says"),
-    [
-        ("{", "not a model's config.json"),
-        ("[]", "no JSON object"),
-        ('{"model_type": "t5"}', "knows gpt2, llama"),
-        ('{"model_type": "llama", "hidden_size": "wide"}', "hidden_size as 'wide'"),
-    ],
-)
-def test_a_bad_config_is_refused(text, says, tmp_path):
-    (tmp_path / "config.json").write_text(text)
-    with pytest.raises(InputError, match=says):
-        find_config(tmp_path / "config.json")

@@ -22,6 +22,7 @@ def test_every_reference_optimum_is_reached_and_proved():
         assert max(result.peak_in_flight) <= limit
 
 
+@pytest.mark.extended
 def test_uneven_stages_beat_zb1p_in_any_unit():
     found = search(4, 8, UNEVEN, 4)
     assert (found.makespan, found.lower_bound, found.proved) == (509, 509, True)

@@ -6,12 +6,9 @@ from shardlab.show.zero import zero_explorer
 
 
 def test_a_network_that_keeps_up_leaves_one_bucket_and_one_that_does_not_is_always_busy():
-    assert all_reduce_times(8, transfer_ms=60, latency_ms=1)[-1][1] == pytest.approx(
-        100 + 1 + 60 / 8
-    )
-    assert all_reduce_times(200, transfer_ms=60, latency_ms=1)[-1][1] == pytest.approx(
-        0.5 + 200 + 60
-    )
+    for buckets, expected in (8, 100 + 1 + 60 / 8), (200, 0.5 + 200 + 60):
+        _, end = all_reduce_times(buckets, transfer_ms=60, latency_ms=1)[-1]
+        assert end == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(

@@ -94,6 +94,7 @@ def test_a_slider_that_neither_schedule_uses_is_disabled():
     assert not controls["v"].disabled and not controls["overlap"].disabled
 
 
+@pytest.mark.extended
 def test_choosing_a_model_with_few_positions_shortens_the_sequence():
     box = plans.plan_explorer()
     box.controls["model"].value = "gpt2"

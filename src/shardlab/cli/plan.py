@@ -78,18 +78,18 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps([_as_json(plan, framework, cut) for plan in plans], indent=2))
         return None
-    _print_lines(
+    print(
         f"{args.model}: {job.model.parameters:,} parameters, {job.batch * job.seq:,} tokens per "
-        f"step, on {job.cluster.label} in {job.precision}. Predicted, not measured.",
-        *_caveats(job, plans),
-        *filter(None, [cut]),
+        f"step, on {job.cluster.label} in {job.precision}. Predicted, not measured."
     )
+    for caveat in filter(None, [*_caveats(job, plans), cut]):
+        print(caveat)
     print()
     _print_plans(plans)
     if framework:
         _print_launch(framework, plans[0])
     elif lacking := missing_trainer_features(job):
-        _print_lines(
+        print(
             f"`shardlab train` cannot run this, since it lacks {', '.join(lacking)}. For the flags "
             f"of a framework, add {' or '.join(f'--for {name}' for name in FRAMEWORKS)}."
         )
@@ -156,10 +156,6 @@ def _as_json(plan: Plan, framework: Framework | None, cut: str | None) -> dict[s
     return data
 
 
-def _print_lines(*sentences: str) -> None:
-    print(*sentences, sep="\n")
-
-
 def _print_table(head: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     print(format_table([head, *rows], gap=2), end="\n\n")
 
@@ -208,7 +204,7 @@ def _print_launch(framework: Framework, first: Plan) -> None:
     print(f"The first, as flags of {framework.label}:\n")
     print(" \\\n".join(f"  {shlex.join(option)}" for option in launch.options) + "\n")
     settings = [f"Set {name}={value}." for name, value in launch.environment.items()]
-    _print_lines(*settings, *launch.notes)
+    print(*settings, *launch.notes, sep="\n")
 
 
 def _print_accuracy() -> None:

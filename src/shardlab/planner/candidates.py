@@ -5,7 +5,6 @@ Everywhere, `fixed` holds the fields of `Layout` that the user has chosen.
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
 from itertools import product
 from typing import Any
 
@@ -22,8 +21,6 @@ _HSDP_NODES = (1, 8, 64)  # the numbers of nodes over which HSDP may shard the m
 _MAX_CP = 64
 _MAX_STAGES = 256
 _MAX_MICROBATCH_TOKENS = 2**16
-
-_divisors = lru_cache(maxsize=1024)(divisors)
 
 
 def check_fixed(job: Job, fixed: Fixed) -> None:
@@ -64,7 +61,7 @@ def meshes(job: Job, fixed: Fixed) -> Iterator[Degrees]:
 
     def choices(name: str, number: int, limit: float) -> list[int]:
         """Return the divisors of `number` up to `limit`, or the fixed size if it is a divisor."""
-        return [n for n in _divisors(number) if (n == fixed[name] if name in fixed else n <= limit)]
+        return [n for n in divisors(number) if (n == fixed[name] if name in fixed else n <= limit)]
 
     for tp in choices("tp", math.gcd(gpus, config.kv_heads), job.cluster.per_node):
         for pp in choices("pp", gpus // tp, min(config.layers, _MAX_STAGES)):
@@ -96,7 +93,7 @@ def _microbatch_counts(sequences: int, seq: int) -> list[int]:
     """Return the counts for microbatches of up to 4 sequences, or of a moderate power of two."""
     return [
         sequences // size
-        for size in _divisors(sequences)
+        for size in divisors(sequences)
         if size <= 4 or (size.bit_count() == 1 and size * seq <= _MAX_MICROBATCH_TOKENS)
     ]
 
@@ -132,7 +129,7 @@ def _shardings(job: Job, mesh: Degrees, fixed: Fixed) -> Iterator[tuple[int, int
 def _shard_sizes(replicas: int, on_node: int) -> list[int]:
     """For each of `_HSDP_NODES`, find the largest shard size that fits on that many nodes."""
     limits = [max(1, nodes * on_node) for nodes in _HSDP_NODES]
-    sizes = {max(size for size in _divisors(replicas) if size <= limit) for limit in limits}
+    sizes = {max(size for size in divisors(replicas) if size <= limit) for limit in limits}
     return sorted(sizes - {1, replicas})
 
 

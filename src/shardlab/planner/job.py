@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
 
 from shardlab.errors import InputError
@@ -76,6 +76,7 @@ class Job:
         return 1e12 * (self.cluster.fp32_tflops if self.itemsize == 4 else self.cluster.tflops)
 
 
+@lru_cache(maxsize=1024)
 def divisors(number: int) -> list[int]:
     small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
     return sorted({*small, *(number // n for n in small)})

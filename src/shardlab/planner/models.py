@@ -7,7 +7,6 @@ from pathlib import Path
 
 from shardlab.errors import InputError
 from shardlab.model import PRESETS, Config
-from shardlab.model.config import LatentAttention
 from shardlab.model.hf_config import LLAMA_STYLE, parse_sizes, read_json
 
 _llama = partial(Config, key_heads=8, tied=False, **LLAMA_STYLE)
@@ -30,22 +29,8 @@ MODELS = {
     "qwen3-32b": _qwen3(layers=64, width=5120, heads=64, inner=25600),
     "qwen3-30b-a3b": _qwen3_moe(layers=48, width=2048, heads=32, inner=768),
     "qwen3-235b-a22b": _qwen3_moe(layers=94, width=4096, heads=64, inner=1536),
-    "deepseek-v3": Config(
-        vocab=129280,
-        layers=61,
-        width=7168,
-        heads=128,
-        head_size=192,
-        latent=LatentAttention(query_rank=1536, key_value_rank=512, rotary_size=64, value_size=128),
-        experts=256,
-        top_k=8,
-        inner=2048,
-        shared_experts=1,
-        dense_blocks=3,
-        dense_inner=18432,
-        tied=False,
-        **LLAMA_STYLE,
-    ),
+    # transformers' defaults for this type are the sizes of the released model.
+    "deepseek-v3": parse_sizes({"model_type": "deepseek_v3"}, Path("config.json")),
 }
 
 # The parts of a Hub name that do not affect the sizes. Only these publishers are removed, so that a

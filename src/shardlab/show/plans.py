@@ -50,12 +50,8 @@ def _mark_ranges(axes: Axes, plans: Sequence[Plan]) -> None:
     axes.set_xlim(0, 1.16 * max(plan.range[1] for plan in plans))
 
 
-def plot_plans(plans: Sequence[Plan]) -> Picture:
+def plot_plans(plans: Sequence[Plan], warning: str = "") -> Picture:
     """Plot each plan's step time, with its likely range, and its peak memory, both by part."""
-    return _draw(plans, warning="")
-
-
-def _draw(plans: Sequence[Plan], warning: str) -> Picture:
     rows, cluster = np.arange(len(plans)), plans[0].job.cluster
     unfitted = "" if cluster.is_fitted else "\nthis GPU is not fitted to any run"
     with drawing(10, 1.7 + 0.5 * len(plans)) as figure:
@@ -89,7 +85,9 @@ def best_plans(
     cluster = Cluster.of(gpu, gpus, network=network_GBps)
     precision = "bf16" if cluster.has_bf16 else "fp16"
     plans, cut = rank_layouts(Job(MODELS[model], cluster, batch, seq, precision))
-    return _draw(plans, "the search was cut short, so a better layout may exist" if cut else "")
+    return plot_plans(
+        plans, "the search was cut short, so a better layout may exist" if cut else ""
+    )
 
 
 def plan_explorer() -> ipywidgets.VBox:
