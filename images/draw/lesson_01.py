@@ -50,9 +50,9 @@ def overview() -> None:
             for side, state in enumerate(states):
                 for r in range(P):
                     for i in range(P):
-                        piece = r if name == "all-to-all" and side else i
+                        shard = r if name == "all-to-all" and side else i
                         cell(
-                            axes, 5.3 * side + i, r, state(r, i), "abcd"[piece] * bool(state(r, i))
+                            axes, 5.3 * side + i, r, state(r, i), "abcd"[shard] * bool(state(r, i))
                         )
             arrow(axes, (4.1, 1.95), (5.1, 1.95))
             axes.set(xlim=(-0.1, 11.4), ylim=(4, -0.1), title=name, aspect="equal", xticks=[])

@@ -13,8 +13,8 @@ def placement():
             labels = [
                 f"{s * size}–{s * size + size - 1}" if size > 1 else str(s) for s in range(2 * v)
             ]
-            cuts = f"{2 * v - 1} stage {'boundaries' if v > 1 else 'boundary'}"
-            draw_routes(axes, f"v = {v}: {cuts}", [[0, 1] * v], labels)
+            boundaries = f"{2 * v - 1} stage {'boundaries' if v > 1 else 'boundary'}"
+            draw_routes(axes, f"v = {v}: {boundaries}", [[0, 1] * v], labels)
     return figure
 
 

@@ -48,8 +48,8 @@ def block():
             box(axes, start, 4.5, 2.4, 2.4, REPLICATED, "norm", size=9)
             box(axes, start + 2.8, 2.2, 1.1, 7, tint(COMMUNICATION, 0.4), "f", style="italic")
             for rank in range(2):
-                for place, step in enumerate(steps):
-                    x, y = start + 4.3 + 3.6 * place, 2.2 + 3.8 * rank
+                for index, step in enumerate(steps):
+                    x, y = start + 4.3 + 3.6 * index, 2.2 + 3.8 * rank
                     box(axes, x, y, 3.4, 3.2, held_by(rank), step, size=9)
             box(axes, start + 15.3, 2.2, 1.1, 7, tint(COMMUNICATION, 0.4), "g", style="italic")
             box(axes, start + 16.8, 4.5, 2.4, 2.4, REPLICATED, "+ bias\n+ x", size=8)
@@ -72,8 +72,8 @@ def vocabulary():
                 [max(half) for half in row] for row in halves
             ],
             "Σ exp(logit − z_max)\n(sum)": [
-                [f"{np.exp(np.array(half) - max(whole)).sum():.2f}" for half in row]
-                for row, whole in zip(halves, logits)
+                [f"{np.exp(np.array(half) - max(full)).sum():.2f}" for half in row]
+                for row, full in zip(halves, logits)
             ],
             "target's logit − z_max\n(sum)": [
                 [(row[t] - max(row)) * (t // 3 == rank) for rank in range(2)]

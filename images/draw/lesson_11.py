@@ -6,7 +6,7 @@ from shardlab.show.style import drawing
 
 def _tensor(axes, x, y, split):
     """Draw a (tokens, features) activation, replicated or sharded over three ranks."""
-    if split == "whole":
+    if split == "full":
         box(axes, x, y, 3, 3, REPLICATED, "on all\n3 ranks", size=9)
     for rank in range(3):
         if split == "tokens":
@@ -19,21 +19,21 @@ def _tensor(axes, x, y, split):
 
 def layouts():
     rows = {
-        "TP": [("whole", "norm"), ("whole", "$f$"), ("whole", "column-\nparallel")],
+        "TP": [("full", "norm"), ("full", "$f$"), ("full", "column-\nparallel")],
         "TP + SP": [
             ("tokens", "norm"),
             ("tokens", "$g$\nall-\ngather"),
-            ("whole", "column-\nparallel"),
+            ("full", "column-\nparallel"),
         ],
     }
-    endings = [("$g$\nall-\nreduce", "whole"), ("$\\bar{g}$\nreduce-\nscatter", "tokens")]
+    endings = [("$g$\nall-\nreduce", "full"), ("$\\bar{g}$\nreduce-\nscatter", "tokens")]
     with drawing(9.5, 3.1) as figure:
         axes = canvas(figure, 38, 12)
         for y, (name, steps), (leave, last) in zip((1.5, 6.5), rows.items(), endings):
             write_text(axes, 2, y + 1.5, name, weight="bold")
             steps = [*steps, ("features", "row-\nparallel"), ("partial sums", leave), (last, "")]
-            for place, (split, step) in enumerate(steps):
-                x = 4.8 + 6 * place
+            for index, (split, step) in enumerate(steps):
+                x = 4.8 + 6 * index
                 _tensor(axes, x, y, split)
                 if step:
                     first, _, rest = (step, "", "") if "parallel" in step else step.partition("\n")

@@ -41,13 +41,13 @@ def halves():
             for rank in range(RANKS):
                 if column == 0:
                     write_text(axes, 1.6, 2.4 + 2.1 * rank, f"rank {rank}")
-                for piece in range(RANKS):
-                    held = column in (0, 3) or piece == rank
+                for shard in range(RANKS):
+                    held = column in (0, 3) or shard == rank
                     text = [rf"$\nabla_{rank}$", r"$\nabla$", r"$\theta$", r"$\theta$"][
                         column
                     ] * held
-                    color = held_by(piece if column else rank) if held else "white"
-                    box(axes, x + 1.6 * piece, 1.6 + 2.1 * rank, 1.6, 1.6, color, text)
+                    color = held_by(shard if column else rank) if held else "white"
+                    box(axes, x + 1.6 * shard, 1.6 + 2.1 * rank, 1.6, 1.6, color, text)
     return figure
 
 
@@ -66,19 +66,19 @@ def stage_3_frames():
                 x = 4.4 + 7 * layer
                 state = {now: ": full", ahead: ": arriving"}.get(layer, "")
                 write_text(axes, x + 3, 2.3, f"layer {layer}{state}")
-                for piece in range(RANKS):
-                    color = held_by(piece) if layer == now or piece == 1 else "white"
-                    arriving = layer == ahead and piece != 1
+                for shard in range(RANKS):
+                    color = held_by(shard) if layer == now or shard == 1 else "white"
+                    arriving = layer == ahead and shard != 1
                     box(
                         axes,
-                        x + 1.5 * piece,
+                        x + 1.5 * shard,
                         3,
                         1.5,
                         2,
-                        tint(held_by(piece)) if arriving else color,
+                        tint(held_by(shard)) if arriving else color,
                     )
-                    held = layer >= done and (layer == now or piece == 1)
-                    box(axes, x + 1.5 * piece, 6.4, 1.5, 2, held_by(1) if held else "white")
+                    held = layer >= done and (layer == now or shard == 1)
+                    box(axes, x + 1.5 * shard, 6.4, 1.5, 2, held_by(1) if held else "white")
                 if layer == done == now:
                     write_text(axes, x + 3, 9.2, "then reduce-scatter", size=9)
         yield figure

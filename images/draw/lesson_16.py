@@ -17,9 +17,9 @@ def heads():
                 middle = start + each / 2
                 write_text(axes, middle, 1.2, f"rank {rank}", size=9)
                 box(axes, middle - 0.5, 4.1, 1, 1, held_by(rank), str(rank * 2 // ranks))
-                for place in range(each):
-                    box(axes, start + place, 1.6, 1, 1, held_by(rank), str(rank * each + place))
-                    arrow(axes, (start + place + 0.5, 2.6), (middle, 4.1))
+                for index in range(each):
+                    box(axes, start + index, 1.6, 1, 1, held_by(rank), str(rank * each + index))
+                    arrow(axes, (start + index + 0.5, 2.6), (middle, 4.1))
         for middle in 17.25, 22.25:
             write_text(axes, middle, 4.6, "=", size=14)
     return figure

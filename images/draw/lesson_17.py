@@ -22,13 +22,13 @@ def _events(prefetch):
     up = list(range(LAYERS))
     for name, length, color, order in ("F", 1.5, FORWARD, up), ("B", 3, BACKWARD, up[::-1]):
         arrived = {}
-        for place, layer in enumerate(order):
-            if name == "B" and place and not prefetch:
+        for index, layer in enumerate(order):
+            if name == "B" and index and not prefetch:
                 message(f"RS{layer + 1}", COMMUNICATION)
-            for wanted in order[place : place + 1 + prefetch]:
+            for wanted in order[index : index + 1 + prefetch]:
                 if wanted not in arrived:
                     arrived[wanted] = message(f"AG{wanted}", COMMUNICATION)
-            if name == "B" and place and prefetch:
+            if name == "B" and index and prefetch:
                 message(f"RS{layer + 1}", COMMUNICATION)
             run("compute", length, f"{name}{layer}", color, arrived[layer])
     message("RS0", COMMUNICATION)
@@ -70,9 +70,9 @@ def tiers():
                 y = 2 + rank + 1.5 * (rank // 3)
                 if state == 0:
                     write_text(axes, left - 0.3, y + 0.5, f"rank {rank}", ha="right", size=9)
-                for piece in range(3):
-                    is_held = state in (0, 3) or piece == rank % 3
-                    box(axes, left + piece, y, 1, 1, color if is_held else "white")
+                for shard in range(3):
+                    is_held = state in (0, 3) or shard == rank % 3
+                    box(axes, left + shard, y, 1, 1, color if is_held else "white")
             if state < 3:
                 arrow(axes, (left + 3.4, 6.6), (left + 6.6, 6.6))
                 write_text(axes, left + 5, 6.2, moves[state], size=9, va="bottom")

@@ -22,8 +22,8 @@ def streams():
         for y, lane in (1, "host"), (3.4, "compute stream"), (5.8, "NCCL's stream"):
             write_text(axes, 5, y, lane, ha="right")
         calls = "start", "A", "wait", "B"
-        for place, name in enumerate(calls):
-            box(axes, 5.5 + 1.7 * place, 0.4, 1.7, 1.2, tint(HOST, 0.6), name, size=9)
+        for index, name in enumerate(calls):
+            box(axes, 5.5 + 1.7 * index, 0.4, 1.7, 1.2, tint(HOST, 0.6), name, size=9)
         write_text(axes, 12.8, 1, "free to launch the next layers", ha="left", size=9)
         box(axes, 8.9, 2.8, 8, 1.2, computing, "matmul A")
         box(axes, 16.9, 2.8, 4.1, 1.2, IDLE, "waiting", size=9)
@@ -90,15 +90,15 @@ def pair():
             for lane, name in enumerate(("compute", "network")):
                 write_text(axes, 4.1, top + 1.4 * lane + 0.6, name, ha="right", size=9)
             for microbatch in range(2):
-                for place, name in enumerate(phases):
-                    x, y = 4.5 + 3.9 * (place + behind * microbatch), top + 1.4 * (place % 2)
+                for index, name in enumerate(phases):
+                    x, y = 4.5 + 3.9 * (index + behind * microbatch), top + 1.4 * (index % 2)
                     box(
                         axes,
                         x,
                         y,
                         3.9,
                         1.3,
-                        tint(colors[place % 2], 0.5),
+                        tint(colors[index % 2], 0.5),
                         f"{name} {microbatch}",
                         size=8,
                     )

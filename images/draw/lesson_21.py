@@ -16,11 +16,11 @@ def milestones():
     ]
     with drawing(9, 2.9) as figure:
         axes = canvas(figure, 36, 11.4)
-        for place, (name, adds, uses) in enumerate(steps):
-            x = 0.3 + 9.1 * place
+        for index, (name, adds, uses) in enumerate(steps):
+            x = 0.3 + 9.1 * index
             box(axes, x, 4.2, 8, 2.8, NEUTRAL, f"{name}\n{adds}", size=9)
             write_text(axes, x + 4, 7.6, f"from your\n{uses}", va="top", size=8)
-            if place:
+            if index:
                 arrow(axes, (x - 1.1, 5.6), (x, 5.6))
         box(axes, 18.5, 0.2, 8, 2.8, NEUTRAL, "5 race_entry\na layout, and speed", size=9)
         arrow(axes, (22.5, 4.2), (22.5, 3))

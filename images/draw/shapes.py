@@ -29,7 +29,7 @@ def box(axes, x, y, width, height, color=REPLICATED, text="", **style):
 
 
 def grid(axes, x, y, values, color, name="", cell=1.0):
-    """A matrix of small numbers. `color` is one colour, or a function of row and column."""
+    """A matrix of small numbers. `color` is one color, or a function of row and column."""
     for i, row in enumerate(values):
         for j, value in enumerate(row):
             fill = color(i, j) if callable(color) else color

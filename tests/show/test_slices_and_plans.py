@@ -35,10 +35,10 @@ def test_the_explorer_of_a_learners_layout_draws_that_and_not_the_answer():
     assert "[120, 128, 136, 144]" in explorer.view.value
 
 
-@pytest.mark.parametrize(("ranks", "cards", "rate"), [(8, 1, 300), (16, 8, 200), (16, 1, 25)])
-def test_a_ring_across_nodes_uses_every_card_as_in_the_planner(ranks, cards, rate):
-    assert slices.ring_rate(ranks, cards) == rate
-    job = Job(MODELS["gpt3"], Cluster.of("a100", ranks, network=25 * cards / 8), 1, 2048)
+@pytest.mark.parametrize(("ranks", "nics", "rate"), [(8, 1, 300), (16, 8, 200), (16, 1, 25)])
+def test_a_ring_across_nodes_uses_every_card_as_in_the_planner(ranks, nics, rate):
+    assert slices.ring_rate(ranks, nics) == rate
+    job = Job(MODELS["gpt3"], Cluster.of("a100", ranks, network=25 * nics / 8), 1, 2048)
     seconds = communication.gather(job, 1e12, ranks, stride=1) * job.constants.links
     assert 1e3 * (ranks - 1) / ranks / seconds == pytest.approx(rate, rel=1e-3)
 

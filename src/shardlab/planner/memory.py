@@ -65,8 +65,7 @@ def stage_memory(work: Workload, stage: StageLayers) -> StageMemory:
     embedding = work.embedding if stage.first or stage.last else 0
     largest_layer = max(embedding, work.block + work.experts if stage.blocks else 0)
     if zero:
-        # A bucket closes after the parameter that fills it. Before that, it is half full on
-        # average.
+        # A bucket closes after the parameter that fills it, and is half full on average before.
         bucket = min(replicated, max(embedding, matrix) + BUCKET_BYTES / size / 2)
         if layout.ep > 1:  # the experts have buckets of their own
             experts = stage.blocks * work.experts
@@ -83,7 +82,7 @@ def stage_memory(work: Workload, stage: StageLayers) -> StageMemory:
     if stays_unsharded:
         early, late = early + size * used, late + size * used
     elif work.keeps_gathered:  # the only backward frees the layers one by one
-        early, late = (early + size * used, late + size * largest_layer)
+        early, late = early + size * used, late + size * largest_layer
     elif zero == 3:  # one gathered layer, and the next being prefetched
         gathered = size * (largest_layer + work.block + work.experts)
         early, late = early + gathered, late + gathered

@@ -57,7 +57,7 @@ class _Layer(NamedTuple):
     tensor_calls: float
 
 
-class _Communication(NamedTuple):
+class _Waits(NamedTuple):
     """For one kind of parallelism: the seconds that the GPU waits, and the number of calls."""
 
     forward: float = 0
@@ -68,54 +68,50 @@ class _Communication(NamedTuple):
 
 def _tensor_parallel(
     micro: Microbatch, during_gather: float = 0, during_scatter: float = 0
-) -> _Communication:
+) -> _Waits:
     """For one tensor-parallel region. Under sp, two backward collectives overlap with matmuls."""
     job, tp = micro.job, micro.tp
     if tp == 1:
-        return _Communication()
+        return _Waits()
     if not micro.sp:
         all_reduce = collective(job, "all_reduce", micro.activation, tp, 1)
-        return _Communication(all_reduce, all_reduce, 1, 1)
+        return _Waits(all_reduce, all_reduce, 1, 1)
     half = gather(job, micro.activation, tp, 1)
     backward = half + max(0, half - during_gather) + max(0, half - during_scatter)
-    return _Communication(2 * half, backward, 2, 3)
+    return _Waits(2 * half, backward, 2, 3)
 
 
-def _context_parallel(micro: Microbatch, attention: kernels.LayerCosts) -> _Communication:
+def _context_parallel(micro: Microbatch, attention: kernels.LayerCosts) -> _Waits:
     """For ring attention. Each message overlaps with the attention for one shard."""
     job, cp = micro.job, micro.cp
     if cp == 1:
-        return _Communication()
+        return _Waits()
     keys_values = send(job, micro.keys_values, cp, micro.tp)
     key_grads = send(job, micro.keys_values * FP32 / job.itemsize, cp, micro.tp)
     forward = (cp - 1) * max(0, keys_values - attention.F.seconds / cp)
     backward = (cp - 1) * max(0, keys_values + key_grads - attention.I.seconds / cp)
     # One last message returns the gradients to the rank that owns the keys and values.
-    return _Communication(forward, backward + key_grads, cp - 1, 2 * cp - 1)
+    return _Waits(forward, backward + key_grads, cp - 1, 2 * cp - 1)
 
 
-def _expert_parallel(micro: Microbatch) -> _Communication:
+def _expert_parallel(micro: Microbatch) -> _Waits:
     """For an MoE layer: one all-to-all for the counts, then the dispatch and the combine."""
     job, routed = micro.job, micro.job.counts.moe_fraction
     if micro.ep == 1:
-        return _Communication()
-    one_way = collective(
-        job, "all_to_all", micro.routed_tokens / routed, micro.ep, micro.tp * micro.cp
-    )
-    return _Communication(2 * routed * one_way, 2 * routed * one_way, 3 * routed, 2 * routed)
+        return _Waits()
+    stride = micro.tp * micro.cp
+    one_way = collective(job, "all_to_all", micro.routed_tokens / routed, micro.ep, stride)
+    return _Waits(2 * routed * one_way, 2 * routed * one_way, 3 * routed, 2 * routed)
 
 
 def _layer(
-    layer: kernels.LayerCosts,
-    waits: dict[str, _Communication],
-    recomputed: KernelCosts,
-    repeats_messages: bool,
+    layer: kernels.LayerCosts, waits: dict[str, _Waits], recomputed: KernelCosts, resends: bool
 ) -> _Layer:
     """Add up a layer. The keys of `waits` are fields of `Time`. Backward runs `recomputed`."""
     account, tensor = layer.F.account, waits["tensor"]
     forward, backward, forward_calls, backward_calls = map(sum, zip(*waits.values()))
-    recompute = recomputed.seconds + repeats_messages * forward
-    backward_calls += repeats_messages * forward_calls
+    recompute = recomputed.seconds + resends * forward
+    backward_calls += resends * forward_calls
     parts = Time(
         compute=sum(costs.seconds for costs in layer),
         recompute=recompute,
@@ -127,7 +123,7 @@ def _layer(
         StageTime(f, i, layer.W.seconds, parts),
         host_forward=layer.F.kernels * account.launch + forward_calls * account.posting,
         host_backward=backward_kernels * account.launch + backward_calls * account.posting,
-        tensor_calls=(1 + repeats_messages) * tensor.forward_calls + tensor.backward_calls,
+        tensor_calls=(1 + resends) * tensor.forward_calls + tensor.backward_calls,
     )
 
 
@@ -145,29 +141,26 @@ def _block(micro: Microbatch, recompute: bool, defers_weights: bool) -> _Layer:
     during_scatter = 0 if defers_weights else block.columns.W.seconds / 2
     region = _tensor_parallel(micro, block.columns.I.seconds / 2, during_scatter)
     waits = {
-        "tensor": _Communication(*(2 * each for each in region)),  # attention, and the MLP
+        "tensor": _Waits(*(2 * each for each in region)),  # attention, and the MLP
         "context": _context_parallel(micro, block.attention),
         "expert": _expert_parallel(micro),
     }
-    return _layer(block.total, waits, recomputed, repeats_messages=recompute)
+    return _layer(block.total, waits, recomputed, resends=recompute)
 
 
 @lru_cache(maxsize=4096)
 def _embedding_or_head(micro: Microbatch, is_head: bool) -> _Layer:
     """The embedding leaves a tensor-parallel region and the head enters one: half a region each."""
     layer = kernels.head(micro) if is_head else kernels.embedding(micro)
-    waits = {"tensor": _Communication(*(each / 2 for each in _tensor_parallel(micro)))}
-    return _layer(layer, waits, KernelCosts(micro.job.account), repeats_messages=False)
+    waits = {"tensor": _Waits(*(each / 2 for each in _tensor_parallel(micro)))}
+    return _layer(layer, waits, KernelCosts(micro.job.account), resends=False)
 
 
 @lru_cache(maxsize=16384)
 def _layers(micro: Microbatch, stage: StageLayers, recompute: bool, defers_weights: bool) -> _Layer:
     """Add up the layers of a stage."""
-    layers = (
-        _block(micro, recompute, defers_weights),
-        _embedding_or_head(micro, False),
-        _embedding_or_head(micro, True),
-    )
+    ends = (_embedding_or_head(micro, is_head) for is_head in (False, True))
+    layers = _block(micro, recompute, defers_weights), *ends
     rows = [(*gpu[:3], *host, *gpu.parts) for gpu, *host in layers]
     f, i, w, forward, backward, calls, *parts = (
         stage.blocks * block + stage.first * embedding + stage.last * head

@@ -48,8 +48,7 @@ class Microbatch:
 
         # Bytes of activations.
         self.activation = tokens * config.width * size  # shape (b, s, h), not sharded
-        # sharded under sp
-        self.block_input = self.activation / tp if sp else self.activation
+        self.block_input = self.activation / tp if sp else self.activation  # sharded under sp
         self.queries = tokens * counts.query_width * size / tp
         self.keys_values = tokens * counts.key_value_width * size / tp  # keys and values together
         self.attention_output = tokens * counts.value_width * size / tp

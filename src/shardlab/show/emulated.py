@@ -42,7 +42,7 @@ def _tracks(trace: Trace) -> tuple[Callable[[Call], Track], dict[Track, str]]:
     totals = {track: sum(kinds.values()) for track, kinds in busy.items()}
     legend = {}
     busiest = sorted(totals, key=lambda track: -totals[track])[: len(_TRACK_COLORS)]
-    for track in sorted(busiest):  # so that two layouts give a group the same colour
+    for track in sorted(busiest):  # so that two layouts give a group the same color
         if totals[track] > 0.005 * max(totals.values()):
             main = [kind for kind, seconds in busy[track].items() if seconds > 0.05 * totals[track]]
             _, ranks, nodes = track
@@ -64,7 +64,7 @@ def timeline(trace: Trace, title: str = "") -> Picture:
         axes.broken_barh(boxes, (top, height), facecolor=color, linewidth=0, snap=False)
 
     seen: list[str] = []
-    span_colors: dict[str, str] = {}  # the colour of each kind of span
+    span_colors: dict[str, str] = {}  # the color of each kind of span
     with drawing(9, 1.9 + min(0.55 * len(roles), 8)) as figure:
         axes = figure.subplots()
         for lane, rank in enumerate(roles):
