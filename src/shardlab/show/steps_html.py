@@ -28,7 +28,7 @@ _CSS = """
   border: 1px solid #aaa; text-align: center; font: 12px/1.5 monospace; }
 .shardlab-steps .labels .box { margin: 0 2px 2px 0; }
 .shardlab-steps .new { border-color: {{ style.INK }}; box-shadow: inset 0 0 0 1px {{ style.INK }}; font-weight: bold; }
-.shardlab-steps .lane { position: relative; height: 26px; color: {{ style.COMMUNICATION }}; font-size: 12px; }
+.shardlab-steps .lane { position: relative; height: 28px; color: {{ style.COMMUNICATION }}; font-size: 12px; }
 .shardlab-steps .link { position: absolute; top: 1px; height: 17px; text-align: center;
   white-space: nowrap; border-bottom: 2px solid; }
 .shardlab-steps .end { position: absolute; top: 11px; transform: translateX(-50%); line-height: 16px; }
