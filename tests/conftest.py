@@ -48,7 +48,7 @@ def course(tmp_path):
 
 @pytest.fixture
 def small(tmp_path, monkeypatch):
-    from tests.autograder.classroom import quick_examiner, staged_small
+    from tests.autograder.classroom import quick_grader, staged_small
 
-    monkeypatch.setattr("shardgrade.classroom.results.examiner", quick_examiner)
+    monkeypatch.setattr("shardgrade.classroom.results.grader", quick_grader)
     return staged_small(tmp_path)

@@ -58,6 +58,13 @@ def refereed(fn, *args, ranks, timeout=300):
     return run
 
 
+def fixture_folder(name, folder):
+    """Unpack tests/fixtures/NAME.tar.xz into `folder`, and return `folder`."""
+    archive = ROOT / "tests" / "fixtures" / f"{name}.tar.xz"
+    subprocess.run(["tar", "-xf", archive], cwd=folder, check=True)
+    return folder
+
+
 def earlier_release(folder, commit="80535e9"):
     """Unpack all of it there, and return the environment in which Python runs it. Or skip."""
     source = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)

@@ -1,4 +1,4 @@
-"""`shardgrade build`: the lessons, from the solutions, by nbgrader's own preprocessors."""
+"""`shardgrade build`: makes lessons/ from solutions/, with nbgrader's own preprocessors."""
 
 import copy
 from pathlib import Path
@@ -14,8 +14,8 @@ from shardlab.errors import InputError
 from shardlab.notebook import lessons
 
 
-class ClearBrought(preprocessors.NbGraderPreprocessor):
-    """Where `bring` has filled a cell with earlier solutions, put the call back."""
+class RestoreBringCall(preprocessors.NbGraderPreprocessor):
+    """If `bring` has filled a cell with earlier solutions, replace them with the original call."""
 
     def preprocess_cell(self, cell: Any, resources: Any, index: int) -> tuple[Any, Any]:
         if cell.cell_type == "code" and cell.source.startswith("# bring("):
@@ -24,8 +24,8 @@ class ClearBrought(preprocessors.NbGraderPreprocessor):
         return cell, resources
 
 
-REMOVING_ANSWERS = (
-    ClearBrought,
+RELEASE_STEPS = (
+    RestoreBringCall,
     preprocessors.LockCells,
     preprocessors.ClearSolutions,
     preprocessors.ClearOutput,
@@ -38,22 +38,22 @@ STUBS = {"code_stub": {"python": markup.STUB}, "text_stub": markup.TEXT_STUB}
 
 
 def set_points(notebook: Any) -> None:
-    """Make each test cell worth what its exercise is."""
+    """Set each test cell's points to those of its exercise's check."""
     for cell in filter(markup.is_test, notebook.cells):
         cell.metadata.nbgrader.points = find(markup.exercise_of(cell)).points
 
 
 def without_answers(solution: Any) -> Any:
-    """What `nbgrader generate_assignment --no-db` makes of a notebook, with our stubs."""
+    """Return the learner's version, as `nbgrader generate_assignment` would, with our stubs."""
     notebook = copy.deepcopy(solution)
     set_points(notebook)
-    for step in REMOVING_ANSWERS:
+    for step in RELEASE_STEPS:
         notebook, _ = step(config=Config(ClearSolutions=STUBS)).preprocess(notebook, {})
     return notebook
 
 
 def note_retired_cells(solution: Any, last_built: Path) -> None:
-    """Add to its metadata the ids of cells that it has lost since the last build."""
+    """Record in the solution's metadata the ids of the cells removed since the last build."""
     before = nbformat.read(last_built, 4).cells if last_built.exists() else []
     known = {*lessons.retired_cells(solution), *(cell.id for cell in before)}
     retired = sorted(known - {cell.id for cell in solution.cells})

@@ -1,4 +1,4 @@
-"""Finding a check by its exercise's name: an instructor's own first, and then the lessons'."""
+"""Finding the check of an exercise by name. An instructor's checks override the built-in ones."""
 
 import runpy
 import threading
@@ -12,7 +12,7 @@ from shardgrade.exercises import INDEX, warm_ups
 from shardlab.errors import InputError
 
 LOCAL_EXERCISES = "exercises.py"  # an instructor's own, beside the notebook
-_LOCAL_MODULE = "shardgrade_local"  # not importable, so its drivers travel to the ranks by value
+_LOCAL_MODULE = "shardgrade_local"  # not importable, so its drivers are pickled by value
 _SHIPPED_IN = {name: lesson for lesson, names in INDEX.items() for name in names}
 WARM_UPS = frozenset(module.name for module in iter_modules(warm_ups.__path__))
 
@@ -23,7 +23,7 @@ _loading = threading.RLock()
 
 
 def of_lesson(lesson: str) -> tuple[Check, ...]:
-    """A shipped lesson's checks. Only its module is imported, so that a first check is quick."""
+    """Return a built-in lesson's checks. It imports only that lesson, for a fast first check."""
     return import_module(f"shardgrade.exercises.lesson_{lesson[:2]}").CATALOGUE
 
 
@@ -40,14 +40,14 @@ def is_local(name: str) -> bool:
 
 
 def add_local(check: Check) -> None:
-    """It takes the place of an exercise of the same name in the same lesson."""
+    """Register an instructor's check. It replaces one of the same name in the same lesson."""
     if (lesson := _lesson_of(check.name)) not in (None, check.lesson):
         raise InputError(f"{lesson} has an exercise {check.name}: rename this one.")
     _local[check.name] = check
 
 
 def load_local(folder: Path) -> None:
-    """Learn the exercises that an instructor has put in that folder, as they now stand."""
+    """Load the instructor's `exercises.py` in this folder, or reload it if it has changed."""
     path = folder / LOCAL_EXERCISES
     text = path.read_bytes() if path.is_file() else b""
     with _loading:

@@ -1,4 +1,4 @@
-"""The only place where an answer runs: on a rank, which the judge can kill."""
+"""Code that runs in the child processes. Answers run only here, where the judge can kill them."""
 
 import resource
 import sys
@@ -9,7 +9,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from shardgrade import exits, plain, tripwires
+from shardgrade import forbidden, host_copies, serialization
 from shardlab.ranks.packing import unpack
 from shardlab.torch_private import without_dispatch_modes
 
@@ -17,7 +17,7 @@ MEMORY = 3 * 2**30  # bytes that a rank may add to what it starts with
 FILE_SIZE = 64 * 2**20
 
 
-def restrain() -> None:
+def limit_resources() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     limits = {resource.RLIMIT_FSIZE: FILE_SIZE}
     if sys.platform == "linux":
@@ -37,32 +37,32 @@ def drive(
     allow: Sequence[str],
     members: Sequence[int] | None = None,
 ) -> bytes:
-    """Call `driver(answer, *args)`, or on `members` alone `driver(answer, group, *args)`."""
-    restrain()
+    """Call `driver(answer, *args)` on a rank. With `members`, only they do, with their group."""
+    limit_resources()
     torch.default_generator.manual_seed(dist.get_rank())  # differs by rank, not by run
-    tripwires.arm(forbid, allow, tripwires.used_by([driver, *args]))
-    exits.watch()
+    forbidden.disable(forbid, allow, forbidden.used_by([driver, *args]))
+    host_copies.watch()
     torch.compiler.set_stance("force_eager")  # for what the answer compiles as it runs
     if members is not None:
         is_world = len(members) == dist.get_world_size()
         group = None if is_world else dist.new_group(list(members))  # every rank must call this
         if dist.get_rank() not in members:
-            return plain.encode(None)
+            return serialization.encode(None)
         args = (group, *args)
     result = driver(unpack(answer), *args)
-    # Encode out of the referee's sight: these copies are not the answer's memory.
+    # Hide the encoding from the referee: its copies must not count as the answer's memory.
     with without_dispatch_modes():
-        return plain.encode(result)
+        return serialization.encode(result)
 
 
 def drive_alone(
     driver: Callable[..., Any], answer: bytes, forbid: Sequence[str], allow: Sequence[str]
 ) -> bytes:
-    """Call `driver(answer)` in a process that is no rank."""
-    restrain()
-    tripwires.arm(forbid, allow, tripwires.used_by([driver]))
+    """Call `driver(answer)` in a process that has no process group."""
+    limit_resources()
+    forbidden.disable(forbid, allow, forbidden.used_by([driver]))
     torch.compiler.set_stance("force_eager")
-    return plain.encode(driver(unpack(answer)))
+    return serialization.encode(driver(unpack(answer)))
 
 
 def call_each(answer: Callable[..., Any], cases: Sequence[tuple[Any, ...]]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The `shardgrade` command. Each imports what it needs as it runs: torch and nbgrader are slow."""
+"""The `shardgrade` command. Subcommands import lazily, because torch and nbgrader load slowly."""
 
 import argparse
 import json
@@ -15,7 +15,7 @@ from pathlib import Path
 from sqlalchemy.exc import OperationalError
 
 from shardgrade.classroom import files, importing, interrupts, tables
-from shardgrade.classroom.course import NO_SANDBOX, SETTINGS, pick_lesson
+from shardgrade.classroom.course import NO_SANDBOX, SETTINGS, resolve_lesson
 from shardgrade.classroom.opening import open_course
 from shardlab import encoding
 from shardlab.cli import exit_status
@@ -44,14 +44,14 @@ def _build(args: Namespace) -> None:
 
 
 @contextmanager
-def _changing(root: Path) -> Iterator[None]:
-    """One command at a time. What one makes under sudo goes to the course's owner."""
+def _modifying_course(root: Path) -> Iterator[None]:
+    """Lock the course for one command. Files made under sudo go to the course's owner."""
     with ExitStack() as stack:
         owner = int(os.environ.get("SUDO_UID", 0)), int(os.environ.get("SUDO_GID", 0))
         if os.path.exists(root / SETTINGS):
             if not os.access(root, os.W_OK):
                 raise InputError(f"{root.resolve()} is read-only. {CANNOT_WRITE}")
-            stack.enter_context(files.one_at_a_time(root))
+            stack.enter_context(files.locked(root))
             owner = root.stat().st_uid, root.stat().st_gid
         try:
             yield
@@ -62,26 +62,26 @@ def _changing(root: Path) -> Iterator[None]:
             if os.geteuid() == 0 and owner[0] != 0 and (root / SETTINGS).exists():
                 course = open_course(root)
                 for folder in course.root, Path(course.exchange, course.id):
-                    files.hand_over(folder, *owner)
+                    files.change_owner(folder, *owner)
 
 
-def _hints(args: Namespace) -> tables.Hints:
+def _read_options(args: Namespace) -> tables.ReadOptions:
     if bad := [word for word in args.columns if "=" not in word]:
         raise InputError(f"cannot read {bad[0]!r}: write --columns as email=E-Mail-Adresse.")
-    return tables.Hints(args.encoding, dict(word.split("=", 1) for word in args.columns))
+    return tables.ReadOptions(args.encoding, dict(word.split("=", 1) for word in args.columns))
 
 
 def _init(args: Namespace) -> None:
-    from shardgrade.classroom import staging
+    from shardgrade.classroom import initializing
 
-    changes = staging.Changes(
+    changes = initializing.Changes(
         *(args.lessons, args.due, args.extension, args.roster, args.drop, args.undrop),
         solutions=args.solutions,
         settings={name: getattr(args, name) for name in ("timezone", "late_penalty", "exchange")},
-        hints=_hints(args),
+        options=_read_options(args),
         order=args.order,
     )
-    course = staging.apply(args.course, changes)
+    course = initializing.apply(args.course, changes)
     with course.gradebook() as gradebook:
         count = sum(student.id not in course.dropped for student in gradebook.students)
         dropped = f" ({len(course.dropped)} more dropped)" if course.dropped else ""
@@ -129,7 +129,7 @@ def _practice(args: Namespace) -> None:
     from shardgrade.learner.folder import nearest
     from shardgrade.problems import practice
 
-    chosen = list(dict.fromkeys(pick_lesson(word, lessons.shipped()) for word in args.lessons))
+    chosen = list(dict.fromkeys(resolve_lesson(word, lessons.shipped()) for word in args.lessons))
     path = practice.write(args.out or nearest() / "practice", chosen, args.seed)
     print(f"Open this in JupyterLab:\n{path}")
 
@@ -151,7 +151,9 @@ def _import(args: Namespace) -> None:
                 from shardgrade.classroom import exams
 
                 source = stack.enter_context(exams.typed_in(course, lesson, source, print))
-            importing.take_in(course, lesson, source, args.times, _hints(args), args.order)
+            importing.import_submissions(
+                course, lesson, source, args.times, _read_options(args), args.order
+            )
     print(f"{lesson} has {len(course.submitters(lesson))} submissions.")
 
 
@@ -169,11 +171,11 @@ def _grade(args: Namespace) -> None:
     if not work:
         raise InputError("there is no such submission: run shardgrade import first.")
     for lesson, students in work.items():
-        before = {row.student.id: row for row in marks.standing(course, lesson) if row.is_final}
+        before = {row.student.id: row for row in marks.for_lesson(course, lesson) if row.is_final}
         found = workflow.grade(course, lesson, students, args.jobs, args.regrade)
         done = sum(result.status == results.GRADED for result in found.values())
         print(f"{lesson}: graded {done} of {len(found)}.")
-        rows = [row for row in marks.standing(course, lesson) if row.student.id in found]
+        rows = [row for row in marks.for_lesson(course, lesson) if row.student.id in found]
         for row in rows:
             result, old = found[row.student.id], before.get(row.student.id, row)
             notes = [result.status] * (result.status != results.GRADED)
@@ -207,7 +209,7 @@ def _decide(args: Namespace) -> None:
             decisions.count_as_on_time(course, lesson, student, was_named=bool(args.students))
         if args.accept:
             decisions.accept(course, lesson, student)
-    lateness.settle_all(course, [lesson])
+    lateness.update_all(course, [lesson])
     lines = decisions.listing(course, lesson, args.students)
     print("\n".join(lines) or f"Nothing in {lesson} waits for a decision.")
     if lines and not args.students:
@@ -221,13 +223,13 @@ def _replay(args: Namespace) -> None:
 
 
 def _export(args: Namespace) -> None:
-    from shardgrade.classroom import export, feedback, marks, uploads
+    from shardgrade.classroom import export, feedback, marks, platform_export
 
     course = open_course(args.course)
     chosen, folder = course.chosen(args.lessons), args.out or course.root / "export"
     for lesson in chosen:
         course.released(lesson)
-    by_lesson = {lesson: marks.standing(course, lesson) for lesson in chosen}
+    by_lesson = {lesson: marks.for_lesson(course, lesson) for lesson in chosen}
     export.write(course, by_lesson, folder)
     statuses = Counter(row.status.partition(":")[0] for rows in by_lesson.values() for row in rows)
     print(f"Wrote lessons.csv, exercises.csv and summary.html to {folder}.")
@@ -236,7 +238,7 @@ def _export(args: Namespace) -> None:
         feedback.write(course, lesson, rows, print)
     print(f"Each student's feedback is in {course.root / 'feedback'}.")
     if args.platform and statuses:
-        names = uploads.PLATFORMS[args.platform](course, by_lesson, folder, print)
+        names = platform_export.PLATFORMS[args.platform](course, by_lesson, folder, print)
         if names:
             print(f"Upload {', '.join(names)} and each feedback-LESSON.zip, from {folder}.")
         else:
@@ -348,7 +350,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     def run() -> int | None:
         if args.run in (_notebook, _practice, _build, _replay, _hub):
             return args.run(args)
-        with _changing(args.course), interrupts.remembered():
+        with _modifying_course(args.course), interrupts.remembered():
             return args.run(args)
 
     return exit_status(f"shardgrade {args.command}", run)

@@ -1,4 +1,4 @@
-"""The check of one exercise: the rules that an answer runs under, and criteria worth points."""
+"""`Check` describes one exercise: the rules that an answer runs under, and its criteria."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from shardgrade.trial import Trial
 # No answer may call these, because they hold the solutions of the exercises.
 ALWAYS_FORBIDDEN = ("shardlab.parallel", "shardlab.data.order", "shardlab.schedule.generators")
 
-Test = Callable[[Trial], None]  # raises `Failure` if the answer falls short
+Test = Callable[[Trial], None]  # raises `Failure` if the answer is wrong
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,7 +17,7 @@ class Criterion:
     title: str
     points: float
     test: Test
-    after: tuple["Criterion", ...]  # it is judged once these pass
+    after: tuple["Criterion", ...]  # it is judged only if these have passed
 
 
 After = Criterion | Sequence[Criterion]
@@ -25,7 +25,7 @@ After = Criterion | Sequence[Criterion]
 
 @dataclass(kw_only=True, eq=False)
 class Check:
-    """Making one registers nothing: a lesson lists its checks in its `CATALOGUE`."""
+    """The check of one exercise. To be found, it must be listed in its lesson's `CATALOGUE`."""
 
     name: str  # of the function or class that the learner writes
     lesson: str
@@ -46,7 +46,11 @@ class Check:
     def criterion(
         self, title: str, *, points: float, after: After = ()
     ) -> Callable[[Test], Criterion]:
-        """Decorates a function that raises `Failure`. It is judged once those in `after` pass."""
+        """Return a decorator that adds a criterion.
+
+        The decorated function takes a `Trial`, and raises `Failure` if the answer is wrong. It is
+        judged only if all the criteria in `after` have passed.
+        """
 
         def add(test: Test) -> Criterion:
             needs = (after,) if isinstance(after, Criterion) else tuple(after)
@@ -56,7 +60,7 @@ class Check:
         return add
 
     def safe_on_nccl(self, *, points: float, after: After) -> Criterion:
-        """No launch of the criteria before this one broke any of NCCL's rules."""
+        """Add a criterion that fails if any earlier launch would hang or go wrong on NCCL."""
         return self.criterion("safe on NCCL", points=points, after=after)(expect_no_warnings)
 
 

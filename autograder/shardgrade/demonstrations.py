@@ -62,7 +62,7 @@ def notes_on(failures: str, known: Mapping[str, Variable]) -> list[str]:
 
 
 def _read_when_defined(node: ast.AST) -> Iterator[str]:
-    """The names that a statement reads as it runs: not those in the bodies of its functions."""
+    """Yield the names that a statement reads when it runs, which excludes its functions' bodies."""
     if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
         yield node.id
     for field, value in ast.iter_fields(node):
@@ -72,7 +72,7 @@ def _read_when_defined(node: ast.AST) -> Iterator[str]:
 
 
 def _globals_of(answer: Any) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The notebook's names that the answer is or uses, each with the namespace that has it."""
+    """Yield the answer's name and the global names that it uses, each with its namespace."""
     with suppress(*PACKING_ERRORS):  # `PackedAnswer` reports that
         for function in carried(answer) if callable(answer) else ():
             yield top_name(function), function.__globals__

@@ -11,7 +11,13 @@ __all__ = ["Exercise", "Failure", "Own", "RankGroup", "Trial", "expect", "expect
 
 
 class Exercise(Check):
-    """A `Check` that can be found as soon as it is made, and that takes arguments by position."""
+    """An instructor's exercise. Once it is created, `check(name, answer)` can find it.
+
+    `name` is the function or class that students write, and `lesson` is a name such as "00_ranks".
+    `forbid` lists modules, classes and functions that the answer may not call, and `allow` lists
+    exceptions. `calls` lists the only kinds of communication that are permitted, if it is given.
+    `seconds` limits the processor time of one launch.
+    """
 
     def __init__(
         self,

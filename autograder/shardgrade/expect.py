@@ -1,4 +1,4 @@
-"""Comparing what an answer gave with what it should have, in words that say where to look."""
+"""Assertions for criteria. Their messages tell the learner where to look."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +13,7 @@ class Failure(Exception):
 
 
 def expect(condition: object, message: str) -> None:
+    """Raise `Failure` with `message` unless `condition` is true."""
     if not condition:
         raise Failure(message)
 
@@ -22,7 +23,7 @@ class MemoryFailure(Failure):
 
 
 def expect_memory(condition: object, message: str) -> None:
-    """Like `expect`, for a limit on memory. The report then also points out copies outside torch."""
+    """Like `expect`, for a memory limit. On failure, the report points out copies outside torch."""
     if not condition:
         raise MemoryFailure(message)
 
@@ -30,9 +31,10 @@ def expect_memory(condition: object, message: str) -> None:
 def expect_close(
     got: Any, expected: Any, what: str, hint: Hint = None, rtol: float = 1e-4, atol: float = 1e-5
 ) -> None:
-    """Fail unless a tensor or number is as expected. `hint` may be a function of the wrong value.
+    """Raise `Failure` unless the tensor or number `got` is close to `expected`.
 
-    Such a function is asked only when the shape is right, so it can compare with known mistakes.
+    `what` names the value in the message. `hint` is advice to add, or a function that returns
+    advice for the wrong value. The function is called only if the value has the right shape.
     """
     if not isinstance(expected, torch.Tensor):
         expected = torch.tensor(expected, dtype=torch.float64)

@@ -1,4 +1,4 @@
-"""Scoring one submission: the same for a learner's own file and for a class."""
+"""Scoring one submitted notebook. A learner's own file and a class's files are scored alike."""
 
 import json
 from collections.abc import Callable
@@ -16,11 +16,11 @@ from shardlab.ranks.starter import ForkServer
 
 @dataclass(frozen=True)
 class Graded:
-    reports: dict[str, Report]  # these give the marks
+    reports: dict[str, Report]  # these determine the marks
     public: dict[str, Report]  # on the notebook's cases, for each answer that failed a hidden one
     repairs: list[str]
     flags: list[str]
-    # Why a score needs the instructor's word, by question. The key "" is for all the questions.
+    # Why a score needs the instructor's decision, by question. The key "" is for all the questions.
     holds: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -37,8 +37,8 @@ def released_lessons() -> dict[str, Notebook]:
     return {name: json.loads(path.read_bytes()) for name, path in lessons.shipped().items()}
 
 
-class Examiner:
-    """Runs answers in one fork server, and in a new one if an answer brings that down."""
+class Grader:
+    """Grades submissions in a fork server, which it restarts if an answer kills it."""
 
     def __init__(self, new_fork_server: Callable[[], ForkServer] = ForkServer) -> None:
         self._new_fork_server = new_fork_server
@@ -55,7 +55,7 @@ class Examiner:
             self._fork_server.close()
         self._fork_server = None
 
-    def __enter__(self) -> "Examiner":
+    def __enter__(self) -> "Grader":
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -74,9 +74,7 @@ class Examiner:
 
         def report_of(name: str, answer: PackedAnswer, secret: int | None) -> Report:
             report = judge(find(name), answer, self.fork_server(), secret)
-            if (
-                self._fork_server and not self._fork_server.alive()
-            ):  # killed with its ranks: try a new one
+            if self._fork_server and not self._fork_server.alive():  # killed too: try a new one
                 report = judge(find(name), answer, self.fork_server(), secret)
             return report
 

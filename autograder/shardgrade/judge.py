@@ -1,4 +1,4 @@
-"""The judge. It never runs an answer: ranks do, and it rules on the plain data that comes back."""
+"""Judging one answer. It runs only on the ranks, and the judge reads the data that they return."""
 
 import traceback
 from collections.abc import Callable
@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
-from shardgrade import demonstrations, exits, shortcuts, tripwires
+from shardgrade import demonstrations, forbidden, forbidden_values, host_copies
 from shardgrade.catalogue import find, is_exercise
 from shardgrade.criteria import Check, Criterion
 from shardgrade.expect import Failure, MemoryFailure
 from shardgrade.learner import points
 from shardgrade.report import NOT_ATTEMPTED, Report, Verdict
-from shardgrade.trial import Killed, Overrun, Trial
+from shardgrade.trial import Killed, LimitExceeded, Trial
 from shardlab.notebook import kernel
 from shardlab.ranks import stubs
 from shardlab.ranks.packing import PACKING_ERRORS, carried, pack, top_name
@@ -29,19 +29,19 @@ LEFT_TORCH = (
 
 
 class Unreadable(Failure):
-    """A criterion broke on what came back. The fault may be the answer's or the check's."""
+    """A criterion crashed on the answer's results. The answer or the check may be at fault."""
 
 
 @dataclass(frozen=True)
 class PackedAnswer:
-    """A learner's function or class, ready to send to the ranks, or the reason why it is not."""
+    """A learner's function or class, pickled for the ranks, or the reason why it cannot be run."""
 
-    packed: bytes = b""  # opened only on a rank
+    packed: bytes = b""  # unpickled only on a rank
     uses: tuple[str, ...] = ()  # the notebook's functions and classes that it needs
     obstacle: str = ""  # why it cannot be run, if it cannot
     lacks: tuple[str, ...] = ()  # a note on each name that it uses and the grader did not define
     not_attempted: bool = False  # the obstacle is a stub that the learner has not begun
-    stated: str | None = None  # text or a number in place of a function, as a drawn problem takes
+    stated: str | None = None  # the text or number that answers a practice or exam problem
 
     @staticmethod
     def of(name: str, value: Any) -> "PackedAnswer":
@@ -59,7 +59,7 @@ class PackedAnswer:
         return PackedAnswer(packed, tuple(sorted(set(map(top_name, carried(value))) - {name})))
 
     def as_report(self, name: str, max_score: float) -> Report:
-        """Of an answer that has an obstacle."""
+        """Return the report for an answer that cannot be run."""
         return Report(name, max_score, notes=(self.obstacle,), not_attempted=self.not_attempted)
 
 
@@ -67,7 +67,7 @@ UNTOUCHED = PackedAnswer(obstacle=NOT_ATTEMPTED, not_attempted=True)
 
 
 def _with_stubs(left: list[stubs.Stub], own_names: set[str]) -> PackedAnswer:
-    """An answer that cannot be run, since it or one that it uses still has a stub's `raise`."""
+    """Explain that the answer, or another answer that it uses, still contains a stub's `raise`."""
     own = [stub for stub in left if stub.exercise in own_names]
     if forgotten := [stub.advice for stub in own or left if stub.beside_work]:
         return PackedAnswer(obstacle="\n  ".join(forgotten))
@@ -83,10 +83,11 @@ def _with_stubs(left: list[stubs.Stub], own_names: set[str]) -> PackedAnswer:
 def judge(
     exercise: Check, answer: PackedAnswer, fork_server: ForkServer, secret: int | None = None
 ) -> Report:
+    """Run all of a check's criteria. With a `secret` seed, they use the hidden cases."""
     if answer.obstacle:
         return answer.as_report(exercise.name, exercise.points)
     try:
-        return _rule(exercise, Trial(exercise, answer.packed, fork_server, secret))
+        return _judge_criteria(exercise, Trial(exercise, answer.packed, fork_server, secret))
     except Killed:
         return Report.unjudged(exercise.name, exercise.points, KILLED)
     except Exception as error:
@@ -94,17 +95,17 @@ def judge(
         return Report.unjudged(exercise.name, exercise.points, why)
 
 
-def _rule(exercise: Check, trial: Trial) -> Report:
+def _judge_criteria(exercise: Check, trial: Trial) -> Report:
     verdicts: dict[Criterion, Verdict] = {}
-    overrun, is_over_memory, doubt = False, False, ""
+    is_over_limit, is_over_memory, doubt = False, False, ""
     for criterion in exercise.criteria:
         verdict = Verdict(criterion.title, criterion.points, "ok")
         unmet = next((c for c in criterion.after if verdicts[c].mark != "ok"), None)
-        if unmet or overrun:
+        if unmet or is_over_limit:
             when = f'"{unmet.title}" passes' if unmet else "the answer keeps within its limits"
             verdict = replace(verdict, mark="-", detail=f"judged once {when}")
         elif failure := first_failure(criterion, trial):
-            overrun = isinstance(failure, Overrun)
+            is_over_limit = isinstance(failure, LimitExceeded)
             is_over_memory |= isinstance(failure, MemoryFailure)
             if isinstance(failure, Unreadable):
                 doubt = str(failure).splitlines()[0]
@@ -113,7 +114,7 @@ def _rule(exercise: Check, trial: Trial) -> Report:
         verdicts[criterion] = verdict
     notes = ["\n  ".join(["It printed:", *trial.printed])] if trial.printed else []
     spans = (span for _, run in trial.runs for spans in run.trace.spans for span in spans)
-    if is_over_memory and any(s.name == exits.MARK for s in spans):
+    if is_over_memory and any(s.name == host_copies.MARK for s in spans):
         notes.insert(0, LEFT_TORCH)
     report = Report(exercise.name, exercise.points, tuple(verdicts.values()), tuple(notes), doubt)
     return replace(report, step_seconds=trial.step_seconds)
@@ -125,12 +126,12 @@ def _described(error: Exception) -> str:
 
 
 def first_failure(criterion: Criterion, trial: Trial) -> Failure | None:
-    """How the answer fails the criterion, if it does. An error of the check's own is raised."""
+    """Run one criterion, and return its failure, if any. A bug in the check itself is raised."""
     trial.rewind()
-    trial.consulted.clear()
+    trial.requested.clear()
     try:
         criterion.test(trial)
-        trial.expect_travel()
+        trial.expect_enough_bytes()
     except Failure as failure:
         return failure
     except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as e:
@@ -147,7 +148,7 @@ def first_failure(criterion: Criterion, trial: Trial) -> Failure | None:
 def with_blame(
     report: Report, answer: PackedAnswer, report_of: Callable[[str], Report | None]
 ) -> Report:
-    """Point to an earlier answer that this one uses, where that fails its own check."""
+    """Add a note for each earlier answer that this one uses and that fails its own check."""
     if report.passed:
         return report
     notes = [
@@ -160,7 +161,10 @@ def with_blame(
 
 
 def check(name: str, answer: Any) -> Report:
-    """Try `answer` on the exercise of that name."""
+    """Check `answer`, a function or class, against the exercise `name`, and return a `Report`.
+
+    The answer runs in other processes, so a hang or a crash cannot harm the notebook.
+    """
 
     def own_report(name: str, answer: PackedAnswer) -> Report:
         with warm_fork_server() as fork_server:
@@ -172,26 +176,28 @@ def check(name: str, answer: Any) -> Report:
             return None
         homes = (function.__globals__ for function in carried(answer))
         value = next((home[used] for home in homes if used in home), None)
-        return own_report(used, as_a_class_grades_it(used, value)) if value else None
+        return own_report(used, packed_as_in_class(used, value)) if value else None
 
-    def as_a_class_grades_it(name: str, value: Any) -> PackedAnswer:
-        if variable := left_over.needed_to_define(value):
+    def packed_as_in_class(name: str, value: Any) -> PackedAnswer:
+        if variable := demo_variables.needed_to_define(value):
             return PackedAnswer(obstacle=str(variable))
-        with left_over.hidden_from(value):
+        with demo_variables.hidden_from(value):
             return PackedAnswer.of(name, value)
 
-    left_over = demonstrations.InKernel(find(name).lesson)
-    prepared = as_a_class_grades_it(name, answer)
-    if not prepared.obstacle and (source := shortcuts.forbidden_source(answer, find(name))):
-        prepared = PackedAnswer(obstacle=tripwires.refusal(source))
+    demo_variables = demonstrations.InKernel(find(name).lesson)
+    prepared = packed_as_in_class(name, answer)
+    if not prepared.obstacle and (source := forbidden_values.forbidden_source(answer, find(name))):
+        prepared = PackedAnswer(obstacle=forbidden.refusal(source))
     report = with_blame(own_report(name, prepared), prepared, earlier_report)
-    return _for_the_learner(report, left_over.variables)
+    return _for_the_learner(report, demo_variables.variables)
 
 
-def _for_the_learner(report: Report, left_over: dict[str, demonstrations.Variable]) -> Report:
-    """Note its points for the start page, and say so if the kernel lacks what the answer uses."""
+def _for_the_learner(report: Report, demo_variables: dict[str, demonstrations.Variable]) -> Report:
+    """Record the points for the start page, and explain any name that the kernel is missing."""
     failures = "\n".join(verdict.detail for verdict in report.verdicts)
-    notes = demonstrations.notes_on(failures, left_over) or [kernel.about_missing_name(failures)]
+    notes = demonstrations.notes_on(failures, demo_variables) or [
+        kernel.about_missing_name(failures)
+    ]
     try:
         # A blank copy takes no points away, and a warm-up has none.
         if report.judged and report.max_score and not report.not_attempted:
@@ -202,5 +208,5 @@ def _for_the_learner(report: Report, left_over: dict[str, demonstrations.Variabl
 
 
 def attempted(*answers: Any) -> bool:
-    """Whether these answers are written, for a cell that needs them. Says which to finish."""
+    """Return whether all these answers are written. If not, print which one to finish first."""
     return not stubs.hold_up(answers)

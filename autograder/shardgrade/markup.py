@@ -1,8 +1,8 @@
-"""How a lesson's cells are marked, on top of nbgrader's metadata.
+"""Reading the role of a notebook cell from its nbgrader metadata and its tags.
 
-An answer cell's `grade_id` is the name of its exercise, and its test cell's is that name with
-`_check` after it. A cell tagged `setup` is given code that answers may rely on. A warm-up's
-two cells are tagged `warm-up`, and nbgrader grades neither.
+An answer cell's `grade_id` is the name of its exercise, and its test cell's is that name followed
+by `_check`. A cell tagged `setup` has given code that answers may rely on. The two cells of a
+warm-up are tagged `warm-up`, and nbgrader grades neither.
 """
 
 from typing import Any
@@ -29,12 +29,12 @@ def grade_id(cell: Cell) -> str:
 
 
 def checksum(cell: Cell) -> str:
-    """nbgrader's checksum of the cell as it was released, which stays when the cell is edited."""
+    """Return nbgrader's checksum of the cell as it was released. Editing does not change it."""
     return str(_flags(cell).get("checksum", ""))
 
 
 def is_as_released(cell: Cell) -> bool:
-    """Whether it still has the text that its checksum is of, in whichever release that was."""
+    """Whether the cell's text still matches its checksum, whichever release it came from."""
     from nbformat import from_dict  # these take a second to import
     from nbgrader.utils import compute_checksum
 
@@ -50,17 +50,17 @@ def is_answer(cell: Cell) -> bool:
 
 
 def is_warm_up(cell: Cell) -> bool:
-    """An answer that is checked and carries no points, or the cell that checks it."""
+    """Whether it is the answer cell or the check cell of an exercise that has no points."""
     return "warm-up" in cell["metadata"].get("tags", ())
 
 
 def is_exercise(cell: Cell) -> bool:
-    """An answer in code that carries points."""
+    """Whether it is a code answer that has points."""
     return is_answer(cell) and not is_warm_up(cell)
 
 
 def is_written(cell: Cell) -> bool:
-    """Graded by the instructor."""
+    """Whether it is a written answer, which the instructor grades by hand."""
     return bool(_flags(cell).get("solution") and _flags(cell).get("grade"))
 
 

@@ -16,7 +16,7 @@ _PAGES = {
 
 
 def add_links(notebooks: dict[str, Any]) -> None:
-    """To each of these lessons, which are in their order, in place of the links that it has."""
+    """Add or replace the links in each notebook. `notebooks` must be in the order of the course."""
     pages = [f"[{text}](../{page})" for text, page in _PAGES.items()]
     links = [f"[{lessons.title(notebook)}]({name}.ipynb)" for name, notebook in notebooks.items()]
     for place, notebook in enumerate(notebooks.values()):
@@ -30,6 +30,6 @@ def add_links(notebooks: dict[str, Any]) -> None:
 
 
 def without_links(markdown: str) -> str:
-    """For a page, such as feedback, from which the course's files cannot be reached."""
+    """Replace links to the course's files with their text, for pages such as feedback."""
     address = rf"(?:{reference.FOLDER}/[\w./#-]+|{re.escape(reference.START_PAGE)})"
     return re.sub(rf"\[([^][]+)\]\({address}\)", r"\1", markdown)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shardgrade import child, demonstrations, markup, plain, tripwires
+from shardgrade import child, demonstrations, forbidden, markup, serialization
 from shardgrade.catalogue import find
 from shardgrade.criteria import Check
 from shardgrade.judge import UNTOUCHED, PackedAnswer
@@ -131,7 +131,7 @@ def _undefined_names(value: Any) -> list[str]:
 
 def _define(statements: list[CellStatement], exercises: list[str], rules: Rules) -> bytes:
     """In the child: run the statements, and pack each answer as it stood after its own cell."""
-    child.restrain()
+    child.limit_resources()
     namespace: dict[str, Any] = {"__name__": "__main__"}
     answers: dict[str, tuple[PackedAnswer, list[str]]] = {}
     errors: dict[int, LeftOut] = {}
@@ -155,7 +155,7 @@ def _define(statements: list[CellStatement], exercises: list[str], rules: Rules)
     first_untrusted = sum(statement.is_setup for statement in statements)  # the set-up comes first
     for index, statement in enumerate(statements):
         if index == first_untrusted:
-            tripwires.arm(*rules)
+            forbidden.disable(*rules)
         run(index)
         if index + 1 == len(statements) or statements[index + 1].cell != statement.cell:
             for name in statement.exercises:
@@ -171,7 +171,7 @@ def _define(statements: list[CellStatement], exercises: list[str], rules: Rules)
         name: (a.packed, a.uses, a.obstacle, a.not_attempted, a.stated, lacks)
         for name, (a, lacks) in answers.items()
     }
-    return plain.encode((rows, errors))
+    return serialization.encode((rows, errors))
 
 
 def _run(
@@ -230,7 +230,7 @@ def extract(
         s: f"{s.cell}, line {s.node.lineno}: {left_out.why}" for s, left_out in failed.items()
     }
     found.repairs += [f"left out {place}" for place in places.values()]
-    left_over = demonstrations.variables(submission.released["cells"])
+    demo_variables = demonstrations.variables(submission.released["cells"])
 
     def cause_of(statement: CellStatement) -> str:
         """Follow a chain of NameErrors back to the name that was missing first."""
@@ -245,8 +245,8 @@ def extract(
             statement = next((s for s in failed if name in s.binds), None)
             if (cause := cause_of(statement) if statement else name) in withheld:
                 found.flags.append(f"{exercise} uses {cause}, made by a demonstration")
-            if cause in withheld and cause in left_over:
-                yield str(left_over[cause])
+            if cause in withheld and cause in demo_variables:
+                yield str(demo_variables[cause])
             elif statement:
                 yield places[statement] if name == exercise else f"It needs {places[statement]}"
 

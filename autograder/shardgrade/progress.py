@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardgrade import submission
-from shardgrade.grading import Examiner, Graded, released_lessons
+from shardgrade.grading import Graded, Grader, released_lessons
 from shardgrade.submission import Ungradable
 from shardlab.errors import InputError
 
@@ -15,7 +15,7 @@ Scored = tuple[dict[str, Any], Graded | None]
 
 
 def _groups(path: Path) -> list[list[Path]]:
-    """A file stands alone. In a folder, the copies of one lesson go together."""
+    """Return lists of files to grade together. In a folder, these are the copies of one lesson."""
     if path.is_file():
         return [[path]]
     groups: dict[str, list[Path]] = defaultdict(list)
@@ -31,14 +31,14 @@ def _groups(path: Path) -> list[list[Path]]:
     return [groups[lesson] for lesson in sorted(groups)]
 
 
-def _score(files: list[Path], examiner: Examiner, encoding: str | None) -> Scored:
+def _score(files: list[Path], grader: Grader, encoding: str | None) -> Scored:
     row: dict[str, Any] = dict.fromkeys(("file", "lesson", "score", "max_score"))
     try:
         handed_in = submission.read_best(files, released_lessons(), encoding)
     except Ungradable as error:
         status = f"cannot be graded: {error}"
         return row | {"file": str(files[0]), "exercises": {}, "status": status, "repairs": []}, None
-    graded = examiner.grade(handed_in)
+    graded = grader.grade(handed_in)
     row |= {"file": str(handed_in.path), "lesson": handed_in.lesson}
     row |= {"score": graded.score, "max_score": graded.max_score}
     row["exercises"] = {name: report.score for name, report in graded.reports.items()}
@@ -47,9 +47,9 @@ def _score(files: list[Path], examiner: Examiner, encoding: str | None) -> Score
 
 def score(paths: Sequence[Path], encoding: str | None = None) -> Iterator[Scored]:
     groups = [group for path in paths for group in _groups(path)]
-    with Examiner() as examiner:
+    with Grader() as grader:
         for files in groups:
-            yield _score(files, examiner, encoding)
+            yield _score(files, grader, encoding)
 
 
 def in_full(row: dict[str, Any], graded: Graded | None) -> str:

@@ -1,12 +1,12 @@
-"""What a check found: text for a terminal, HTML for a notebook, and a score for nbgrader."""
+"""The result of a check: as text for a terminal, HTML for a notebook, and a score for nbgrader."""
 
-import html
 import textwrap
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from shardgrade.templates import macros
+
 NOT_ATTEMPTED = "not attempted"
-_MARKS = {"ok": "#009E73", "FAIL": "#D55E00", "-": "#8A8A8A"}  # legible on light and dark
 
 
 @dataclass(frozen=True)
@@ -19,14 +19,20 @@ class Verdict:
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """The result of checking one answer. Print or display it to see the feedback.
+
+    `score` out of `max_score` is the points, and `passed` is true for full points. `judged` is
+    false if the machine or the check failed, so that the score says nothing about the answer.
+    """
+
     exercise: str
     max_score: float
-    verdicts: tuple[Verdict, ...] = ()  # none: the answer was not run, and the notes say why
+    verdicts: tuple[Verdict, ...] = ()  # if empty, the answer was not run, and the notes say why
     notes: tuple[str, ...] = ()
     doubt: str = ""  # why the fault may be the machine's or the check's, and not the answer's
     judged: bool = True  # if False, the score of 0 must not be entered as a mark
     not_attempted: bool = False  # the answer, or one that it uses, is still a stub
-    step_seconds: float | None = None  # emulated, where an exercise is a race that a class ranks
+    step_seconds: float | None = None  # the emulated time of an entry in the capstone's race
 
     @staticmethod
     def unjudged(exercise: str, max_score: float, why: str) -> "Report":
@@ -68,18 +74,8 @@ class Report:
     __repr__ = __str__
 
     def html(self) -> str:
-        rows = "".join(
-            '<div style="display:flex">'
-            + (f'<b style="flex:0 0 6ch;color:{_MARKS[mark]}">{mark}</b>' if mark else "")
-            + f'<span style="white-space:pre-wrap">{html.escape(text)}</span></div>'
-            for mark, text in self._rows()
-        )
-        color = _MARKS["ok" if self.passed else "FAIL" if self.verdicts else "-"]
-        return (
-            f'<div class="shardgrade tex2jax_ignore" style="border-left:4px solid {color};'
-            'padding:.3em .8em;font-family:monospace;font-size:13px;line-height:1.5">'
-            f"<b>{html.escape(self._heading)}</b>{rows}</div>"
-        )
+        overall = "ok" if self.passed else "FAIL" if self.verdicts else "-"
+        return str(macros("report").report(self._heading, overall, self._rows()))
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self.score))  # nbgrader reads a cell's plain text as partial credit

@@ -1,7 +1,7 @@
-"""Reading a saved notebook, whatever has happened to it, and rebuilding it on the released one.
+"""Reading a saved notebook, even a damaged one, and matching its cells to the released lesson.
 
-Only the text and the pasted images of the learner's cells are taken. Their outputs, tags and points
-count for nothing.
+We take only the text and the pasted images of the learner's cells. Their outputs, tags and points
+are ignored.
 """
 
 import copy
@@ -29,14 +29,14 @@ Images = dict[str, dict[str, str]]  # a cell's attachments: by name and type, in
 
 
 class Ungradable(InputError):
-    """The file gets a status and no score."""
+    """The file cannot be graded. It gets this message as its status, and no score."""
 
 
 @dataclass(eq=False)
-class Text:
-    """A cell of the learner's."""
+class SavedCell:
+    """One cell of the learner's file."""
 
-    number: int  # from 1, as they would count
+    number: int  # counted from 1
     is_code: bool
     source: str
     id: str
@@ -50,7 +50,7 @@ class Text:
         return markup.checksum({"metadata": self.metadata})
 
     def is_blank(self, released: Cell) -> bool:
-        """Whether it is empty or still a stub, which may be the stub of another release."""
+        """Whether it is empty or still a stub, perhaps the stub of another release."""
         if self.source.split() in ([], markup.source(released).split()):
             return True
         if self.checksum in ("", markup.checksum(released)):
@@ -71,11 +71,11 @@ class Submission:
     path: Path
     lesson: str
     released: Notebook
-    cells: list[Text]
-    answers: dict[str, Text]  # by `grade_id`, written answers too
-    given: dict[Text, Cell]  # the learner's other cells that came with the lesson
+    cells: list[SavedCell]
+    answers: dict[str, SavedCell]  # by `grade_id`, written answers too
+    given: dict[SavedCell, Cell]  # the learner's other cells that came with the lesson
     repairs: list[str] = field(default_factory=list)
-    release: str = ""  # which release of the lesson the file says that it is
+    release: str = ""  # the release id in the file's metadata
 
     @property
     def exercises(self) -> list[str]:
@@ -83,12 +83,12 @@ class Submission:
 
     @property
     def effort(self) -> int:
-        """How many answers that carry points differ from the released ones."""
+        """The number of graded questions that the learner has answered."""
         return len(self.texts_of_answers)
 
     @property
     def texts_of_answers(self) -> dict[str, str]:
-        """Of those that carry points."""
+        """The source of each answer that has points and is not blank."""
         warm_ups = {markup.grade_id(c) for c in self.released["cells"] if markup.is_warm_up(c)}
         graded = (name for name in self.answers if name not in warm_ups and self.answered(name))
         return {name: self.answers[name].source for name in graded}
@@ -98,7 +98,7 @@ class Submission:
         return name in self.answers and not self.answers[name].is_blank(blank)
 
     def rebuilt(self) -> Notebook:
-        """The released notebook with the learner's answers in it, and their added cells."""
+        """Return the released notebook, with the learner's answers and added cells in it."""
         notebook = copy.deepcopy(self.released)
         places = {text: name for name, text in self.answers.items()}
         places |= {text: cell["id"] for text, cell in self.given.items()}
@@ -120,15 +120,17 @@ class Submission:
         return notebook | {"cells": cells}
 
 
-def _new_cell(text: Text) -> Cell:
+def _new_cell(text: SavedCell) -> Cell:
     cell: Cell = {"id": f"added-{text.number}", "metadata": {}, "source": text.source}
     if text.is_code:
         return cell | {"cell_type": "code", "execution_count": None, "outputs": []}
     return cell | {"cell_type": "markdown", "attachments": text.images}
 
 
-def _read_cells(path: Path, repairs: list[str], encoding: str | None) -> tuple[list[Text], str]:
-    """The cells of the notebook at `path`, and the release that it says it is of."""
+def _read_cells(
+    path: Path, repairs: list[str], encoding: str | None
+) -> tuple[list[SavedCell], str]:
+    """Return the notebook's cells and its release id. Any repair is noted in `repairs`."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise Ungradable(f"{path.name} is over {MAX_FILE_BYTES >> 20} MiB: clear its outputs.")
@@ -154,11 +156,11 @@ def _read_cells(path: Path, repairs: list[str], encoding: str | None) -> tuple[l
     return [text for text in texts if len(text.source) <= MAX_CELL_CHARACTERS], release_of(notebook)
 
 
-def _text(number: int, cell: Cell) -> Text:
+def _text(number: int, cell: Cell) -> SavedCell:
     source = "".join(cell.get("source") or "").replace("\r\n", "\n")
     count = cell.get("execution_count")
     has_flags = isinstance(cell.get("metadata"), dict)
-    return Text(
+    return SavedCell(
         number,
         cell.get("cell_type") == "code",
         source.encode(errors="replace").decode(),
@@ -179,23 +181,23 @@ def _images(attachments: Any) -> Images:
     }
 
 
-def _likeness(cells: list[Text], released: Notebook) -> int:
-    """The exercises of that lesson that this notebook has a cell for."""
+def _count_exercises(cells: list[SavedCell], released: Notebook) -> int:
+    """Count the exercises of the released lesson that have a cell in this notebook."""
     names = [markup.grade_id(cell) for cell in released["cells"] if markup.is_exercise(cell)]
     return sum(any(text.grade_id == n or text.defines(n) for text in cells) for n in names)
 
 
 def read(path: Path, lessons: Mapping[str, Notebook], encoding: str | None = None) -> Submission:
-    """The notebook at `path`, as a submission of whichever of the released `lessons` it is."""
+    """Read the notebook at `path` as a submission of the best match among `lessons`."""
     repairs: list[str] = []
     cells, release = _read_cells(path, repairs, encoding)
 
     def fit(name: str) -> tuple[int, bool, str]:
         # The later lesson wins a tie: the capstone has all of an earlier one's answers in it.
-        return _likeness(cells, lessons[name]), name in path.name, name
+        return _count_exercises(cells, lessons[name]), name in path.name, name
 
     lesson = max(lessons, key=fit)
-    if not _likeness(cells, lessons[lesson]):
+    if not _count_exercises(cells, lessons[lesson]):
         which = lesson if len(lessons) == 1 else "any lesson"
         raise Ungradable(f"{path.name} has no exercise of {which}: is it the right file?")
     if path.stem != lesson:
@@ -210,7 +212,7 @@ def read(path: Path, lessons: Mapping[str, Notebook], encoding: str | None = Non
 def read_best(
     paths: Sequence[Path], lessons: Mapping[str, Notebook], encoding: str | None = None
 ) -> Submission:
-    """Of several files handed in for one lesson, the one with most answers, and then the newest."""
+    """Read several files for one lesson. Return the one with most answers, and then the newest."""
     readable, errors = {}, []
     for path in sorted(paths):
         try:
@@ -226,14 +228,15 @@ def read_best(
     return readable[best]
 
 
-def _choose(submission: Submission, cell: Cell, candidates: list[Text]) -> None:
+def _choose(submission: Submission, cell: Cell, candidates: list[SavedCell]) -> None:
+    """Pick the learner's answer to the released `cell` from `candidates`, and note any repair."""
     name = markup.grade_id(cell)
     if not candidates:
         if not markup.is_warm_up(cell):
             submission.repairs.append(f"{name}: no cell holds an answer")
         return
 
-    def preference(text: Text) -> tuple[object, ...]:
+    def preference(text: SavedCell) -> tuple[object, ...]:
         started = not text.is_blank(cell) and markup.STUB not in text.source
         return started, text.defines(name), text.grade_id == name, text.last_run, text.number
 
@@ -257,7 +260,7 @@ def _find_code_answers(submission: Submission) -> None:
 
 
 def resembles(given: str, found: str) -> bool:
-    """Whether the text `found` is that of a given cell, perhaps with a few changes."""
+    """Whether `found` is the text of the given cell, perhaps with a few changes."""
     alike = SequenceMatcher(None, given.split(), found.split()[:2000], autojunk=False)
     return alike.quick_ratio() > 0.8 and alike.ratio() > 0.8
 

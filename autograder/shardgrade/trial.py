@@ -1,4 +1,4 @@
-"""The harness that every criterion works with: seeded inputs, and ranks that run the answer."""
+"""`Trial`, which every criterion receives: it makes seeded inputs, and runs the answer on ranks."""
 
 import random
 import re
@@ -8,9 +8,9 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from shardgrade import child, plain
+from shardgrade import child, serialization
 from shardgrade.expect import Failure
-from shardgrade.tripwires import Forbidden
+from shardgrade.forbidden import Forbidden
 from shardlab.ranks import RankError, Run, causes
 from shardlab.ranks.devices import rank_environment
 from shardlab.ranks.forked import ALWAYS_WARM, fork, must_spawn
@@ -32,16 +32,16 @@ _NO_GROUP = "That call uses the default group of all ranks. Did you forget to pa
 _FORBIDDEN = f"{Forbidden.__module__}.{Forbidden.__qualname__}"
 
 
-class Overrun(Failure):
-    """The answer passed a limit. Trying more criteria would only take as long again."""
+class LimitExceeded(Failure):
+    """The answer exceeded a limit on time or resources, so the remaining criteria are skipped."""
 
 
 class Killed(Exception):
-    """A rank, or the process that starts ranks, was killed. That says nothing of the answer."""
+    """A rank or the fork server was killed from outside. The answer is not to blame."""
 
 
-class Terms(Protocol):
-    """What a trial needs to know of its exercise. `Check` describes each of these."""
+class ExerciseRules(Protocol):
+    """The fields of `Check` that a trial needs."""
 
     name: str
     forbid: Sequence[str]
@@ -52,7 +52,10 @@ class Terms(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class RankGroup:
-    """The group that an answer works in: `members`, by default all, of a launch of `ranks`."""
+    """A process group for `Trial.launch_group`: the `members` of a launch of `ranks` ranks.
+
+    By default, all the ranks are members.
+    """
 
     ranks: int
     members: Sequence[int] = ()
@@ -74,9 +77,9 @@ class RankGroup:
 
 @dataclass(frozen=True)
 class Own:
-    """An argument of a launch, of which each rank is sent only its own.
+    """A launch argument with a different value for each rank. A rank receives only its own value.
 
-    `values` has one for each of `members`, by default all the ranks. Other ranks get None.
+    `values` has one entry for each of `members`, by default all the ranks. Other ranks get None.
     """
 
     values: Any
@@ -97,7 +100,7 @@ def run_confined(
     on_output: OnOutput,
     preload: Sequence[str] = (),
 ) -> Run:
-    """Run untrusted code under a budget, on one thread a rank, and read its results as data."""
+    """Run untrusted code with resource limits and one thread per rank, and decode the results."""
     variables = rank_environment("gloo", job.ranks)
     environment = {name: v for name, v in variables.items() if name.startswith(_KEPT_VARIABLES)}
     environment |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "HOME": str(fork_server.home)}
@@ -107,17 +110,17 @@ def run_confined(
     warm = [*ALWAYS_WARM, child.__name__, *preload]
     assert job.mode.is_untrusted
     run = fork(job, fork_server, environment, budget, on_output, warm)
-    return replace(run, results=[plain.decode(result) for result in run.results])
+    return replace(run, results=[serialization.decode(result) for result in run.results])
 
 
 def _as_failure(error: RankError, ranks: int) -> Failure:
-    """What the learner reads of a run that their answer brought down."""
+    """Turn the error of a launch into a message for the learner."""
     text, raised = str(error), error.raised
     if raised and raised.type == _FORBIDDEN:  # a refusal needs neither the ranks nor its type
         text = causes.with_frames(raised.text.removeprefix(f"{_FORBIDDEN}: "), raised.frames)
     if ranks == 1:  # the exercise may never have spoken of ranks
         text = re.sub("^Rank 0 ", "Your code ", text)
-    return Overrun(text) if error.kind in ("time limit", "resource limit") else Failure(text)
+    return LimitExceeded(text) if error.kind in ("time limit", "resource limit") else Failure(text)
 
 
 @dataclass(frozen=True)
@@ -129,7 +132,7 @@ class _DriverCall:
 
 
 def _leaves_its_group(error: RankError, launch: _DriverCall) -> bool:
-    """Whether it hung in a collective of the whole world, where it was given a part."""
+    """Whether the answer was given a smaller group, but hung in a collective of all the ranks."""
     ranks = len(launch.args)
     if error.kind != "hang" or not error.trace or len(launch.members or range(ranks)) == ranks:
         return False
@@ -145,18 +148,21 @@ def _by_rank(args: tuple[Any, ...], ranks: int) -> list[tuple[Any, ...]]:
 
 
 class Trial:
-    """One check of one answer. A `secret` seed makes it a class's check, with hidden cases."""
+    """One check of one answer: seeded inputs, and launches of the answer.
+
+    Equal launches share one run. With a `secret` seed, as in a class, the cases are hidden ones.
+    """
 
     def __init__(
-        self, exercise: Terms, answer: bytes, fork_server: ForkServer, secret: int | None
+        self, exercise: ExerciseRules, answer: bytes, fork_server: ForkServer, secret: int | None
     ) -> None:
         self.exercise, self.hidden = exercise, secret is not None
         self.seed = (
             0 if secret is None else random.Random(f"{secret} {exercise.name}").getrandbits(31)
         )
-        self.runs: list[tuple[str, Run]] = []  # with the case that each was
+        self.runs: list[tuple[str, Run]] = []  # each with the name of its case
         # The runs that the current criterion has asked for, each with its case and its `travels`.
-        self.consulted: list[tuple[str, Run, int]] = []
+        self.requested: list[tuple[str, Run, int]] = []
         self.printed: list[str] = []
         self.step_seconds: float | None = None  # for the report, if a criterion has emulated one
         self._warned: set[str] = set()
@@ -165,29 +171,31 @@ class Trial:
         self.rewind()
 
     def rewind(self) -> None:
-        """Each criterion starts from the seed, so one that repeats a launch shares its run."""
+        """Reset the random generators, so that a repeated launch is equal and is cached."""
         self.rng = random.Random(self.seed)
         self.generator = torch.Generator().manual_seed(self.seed)
 
     def vary(self, public: T, *hidden: T) -> T:
-        """`public` in a notebook. In a class, one of `hidden`, which the seed chooses."""
+        """Return `public` in a notebook. In a class, return one of `hidden`, chosen by the seed."""
         return random.Random(f"{self.seed} {len(hidden)}").choice(hidden) if self.hidden else public
 
     def randn(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """Like `torch.randn`, with this trial's seeded generator."""
         return torch.randn(shape, generator=self.generator, dtype=dtype)
 
     def call(self, cases: Sequence[tuple[Any, ...]], case: str = "") -> list[Any]:
-        """`answer(*args)` for each of `cases`, in one child process."""
+        """Return `answer(*args)` for each `args` in `cases`, from one child process."""
         return self.launch(child.call_each, list(cases), ranks=1, case=case).results[0]
 
     def launch(
         self, driver: Callable[..., Any], *args: Any, ranks: int, case: str = "", travels: int = 0
     ) -> Run:
-        """Run `driver(answer, *args)` on each rank. If that fails, so does the criterion.
+        """Run `driver(answer, *args)` on each rank. An exception or a hang fails the criterion.
 
-        `travels` is a number of bytes that the ranks of any right answer send, all together.
+        `case` names the launch in messages. `travels` is a lower bound on the total bytes that the
+        ranks of a correct answer send. An answer that sends fewer fails.
         """
-        return self._consult(_DriverCall(driver, _by_rank(args, ranks)), case, travels)
+        return self._cached_run(_DriverCall(driver, _by_rank(args, ranks)), case, travels)
 
     def launch_group(
         self,
@@ -197,35 +205,35 @@ class Trial:
         case: str = "",
         travels: int = 0,
     ) -> Run:
-        """As `launch`, but only the members run `driver(answer, process_group, *args)`.
+        """Like `launch`, but only the group's members run `driver(answer, process_group, *args)`.
 
-        The process group is None if it is the whole world. The other ranks' results are None.
+        The process group is None if it has all the ranks. The other ranks' results are None.
         """
         launch = _DriverCall(driver, _by_rank(args, group.ranks), group.members)
-        return self._consult(launch, case or str(group), travels if group.size > 1 else 0)
+        return self._cached_run(launch, case or str(group), travels if group.size > 1 else 0)
 
     def launch_alone(self, driver: Callable[..., Any]) -> Any:
-        """What `driver(answer)` returns in a process that it may fork: no group, no referee."""
-        return self._consult(_DriverCall(driver, [()], is_alone=True), "", 0).results[0]
+        """Return `driver(answer)` from a process that may fork: it has no group or referee."""
+        return self._cached_run(_DriverCall(driver, [()], is_alone=True), "", 0).results[0]
 
-    def _consult(self, launch: _DriverCall, case: str, travels: int) -> Run:
-        """The launch's run, which is made the first time that a criterion asks for it."""
+    def _cached_run(self, launch: _DriverCall, case: str, travels: int) -> Run:
+        """Return the run of this launch. It is started only the first time that it is requested."""
         key = launch.driver, launch.members, _fingerprint(launch.args)
         if key not in self._outcomes:
             try:
-                self._outcomes[key] = run = self._run_within_terms(launch)
+                self._outcomes[key] = run = self._run_within_rules(launch)
                 self.runs.append((case, run))
             except Failure as failure:
                 self._outcomes[key] = type(failure)(f"{case}: {failure}" if case else str(failure))
         outcome = self._outcomes[key]
         if isinstance(outcome, Failure):
             raise outcome
-        self.consulted.append((case, outcome, travels if len(launch.args) > 1 else 0))
+        self.requested.append((case, outcome, travels if len(launch.args) > 1 else 0))
         return outcome
 
-    def expect_travel(self) -> None:
-        """Fail if too few bytes were sent: right values then came by a file, a store or a guess."""
-        for case, run, travels in self.consulted:
+    def expect_enough_bytes(self) -> None:
+        """Fail if too few bytes were sent: the values then came from a file, a store or a guess."""
+        for case, run, travels in self.requested:
             if (sent := sum(run.trace.bytes_sent)) < travels:
                 raise Failure(
                     f"{case or 'It'}: the values are right, but the ranks sent {sent:,} bytes, too "
@@ -254,8 +262,8 @@ class Trial:
                     raise
         raise Killed
 
-    def _run_within_terms(self, launch: _DriverCall) -> Run:
-        """The run, or a `Failure` if it broke down or made a call that the exercise forbids."""
+    def _run_within_rules(self, launch: _DriverCall) -> Run:
+        """Return the run. Raise `Failure` if it failed or made a forbidden kind of call."""
         exercise, ranks = self.exercise, len(launch.args)
         try:
             run = self._run(launch)
@@ -294,5 +302,5 @@ class Trial:
 
 
 def _fingerprint(args: list[tuple[Any, ...]]) -> bytes:
-    encoded = plain.encode(args)  # unlike a pickle, the same for equal tensors
+    encoded = serialization.encode(args)  # unlike a pickle, the same for equal tensors
     return pack(args) if b'["opaque"' in encoded.partition(b"\n")[0] else encoded

@@ -312,7 +312,7 @@ ANSWERS = [
         "epoch_shard",
         "counts from 1",
         says="numbered from 0",
-        without="same way|seed",
+        without="same way",
         edit=("order[rank::ranks]", "(order + 1)[rank::ranks]"),
     ),
     wrong(
@@ -339,7 +339,7 @@ ANSWERS = [
         "average_gradients",
         "never communicates",
         says="local gradient",
-        without="written back",
+        without="wrong number|all zeros",
         edit=[("dist.all_reduce(param.grad, group=group)", "pass"), (DIVIDE, "pass")],
     ),
     wrong(
@@ -356,7 +356,7 @@ ANSWERS = [
         "Buckets",
         "takes the maximum",
         says="gradient of",
-        without="before it was full|before the backward|order|wrong parameter",
+        without="before the backward|order|wrong parameter",
         edit=("dist.all_reduce(flat,", "dist.all_reduce(flat, dist.ReduceOp.MAX,"),
     ),
     wrong(
@@ -369,7 +369,7 @@ ANSWERS = [
         "Buckets",
         "sends float64",
         says="own dtype",
-        without="more than once",
+        without="buckets took",
         edit=[
             ("for grad in grads])", "for grad in grads]).double()"),
             ("grad.view_as(param)", "grad.view_as(param).float()"),

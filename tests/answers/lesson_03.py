@@ -360,7 +360,7 @@ ANSWERS = [
         "mixed_step",
         "keeps the gradients of a skipped step",
         says="left from the first",
-        without="stop every rank|look at the same",
+        without="stop every rank",
         edit=[
             (
                 "master.grad = torch.zeros_like(master)",

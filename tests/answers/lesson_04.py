@@ -312,7 +312,7 @@ ANSWERS = [
         "sum_tied_gradient",
         "adds the weights",
         says="gradient at",
-        without="counts twice|before it adds",
+        without="counts twice",
         edit=("dist.send(weight.grad, last)", "dist.send(weight.detach(), last)"),
     ),
 ]

@@ -225,7 +225,6 @@ ANSWERS = [
         "uneven_schedule",
         "a cold reader's shortcut: the better of two formulas",
         says="over the optimum|, ZB-1P \\d",
-        without="Do you accept",
         source="""
         def uneven_schedule(costs, ranks, microbatches, limit):
             def row(r, warm):

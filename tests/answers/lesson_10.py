@@ -343,7 +343,7 @@ ANSWERS = [
         "row_parallel_linear",
         "a detached weight's share",
         says="gradient of `weight`",
-        without="already holds|too large",
+        without="too large",
         edit=("x, weight))", "x, (weight + weight.detach()) / 2))"),
     ),
     wrong(
@@ -364,7 +364,7 @@ ANSWERS = [
         "parallel_attention",
         "keys and values swapped",
         says="the output at",
-        without="head's size|1/p",
+        without="1/p",
         edit=("q, k, v = (", "q, v, k = ("),
     ),
     wrong(

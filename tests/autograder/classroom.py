@@ -137,7 +137,7 @@ def answered(course, points=5, prose="Because."):
     return notebook
 
 
-def quick_examiner(course, stricter=0):
+def quick_grader(course, stricter=0):
     """An answer earns the number that it returns, less `stricter`."""
 
     def grade(submission, secret, only=None):

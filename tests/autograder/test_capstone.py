@@ -9,7 +9,7 @@ import pytest
 from shardgrade import bring, markup, submission
 from shardgrade.classroom import export, results
 from shardgrade.classroom.course import Course
-from shardgrade.classroom.marks import Standing
+from shardgrade.classroom.marks import LessonMark
 from shardgrade.classroom.roster import Student
 from shardgrade.exercises.capstone import race
 from shardgrade.exercises.capstone.race import GOALS
@@ -42,7 +42,7 @@ def kernel(tmp_path, monkeypatch):
         history_manager=SimpleNamespace(input_hist_raw=[]),
         set_next_input=lambda text, replace: written.append((text, replace)),
     )
-    monkeypatch.setattr("shardgrade.bringing.get_ipython", lambda: shell)
+    monkeypatch.setattr("shardgrade.earlier_answers.get_ipython", lambda: shell)
 
     def run(typed):
         shell.history_manager.input_hist_raw.append(typed)
@@ -87,7 +87,7 @@ def test_the_summary_ranks_the_stored_entries_and_equal_times_share_a_place(tmp_
         reports = {"race_entry": Report("race_entry", 10, step_seconds=seconds)}
         results.save(course, CAPSTONE, login, results.Result("", results.GRADED, reports))
         result = results.stored(course, CAPSTONE, login)
-        rows.append(Standing(Student(login), CAPSTONE, 10, results.GRADED, 0, result=result))
+        rows.append(LessonMark(Student(login), CAPSTONE, 10, results.GRADED, 0, result=result))
     export.write(course, {CAPSTONE: rows}, tmp_path)
     table = (tmp_path / "summary.html").read_text().partition("The race")[2]
     assert re.findall(r"<tr><td>(\d)</td><td>(.*?)</td>", table) == [

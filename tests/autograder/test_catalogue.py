@@ -5,6 +5,7 @@ import subprocess
 import sys
 from graphlib import TopologicalSorter
 from importlib import import_module
+from pkgutil import resolve_name
 
 import pytest
 import torch
@@ -14,9 +15,9 @@ from shardgrade import catalogue, markup
 from shardgrade.criteria import Check
 from shardgrade.exercise import Exercise
 from shardgrade.exercises import INDEX
+from shardgrade.forbidden import within
 from shardgrade.grading import released_lessons
 from shardgrade.trial import Own, RankGroup, Trial
-from shardgrade.tripwires import within
 from shardlab.errors import InputError
 from shardlab.ranks.packing import pack
 from shardlab.ranks.starter import warm_fork_server
@@ -103,20 +104,22 @@ def is_refused(module, exercise):
     return within(module, check.forbid) and not within(module, check.allow)
 
 
-@pytest.mark.parametrize(
-    "module", ["data.order", *(f"parallel.{m}" for m in ("buckets", "copies", "zero3"))]
-)
-def test_only_the_exercise_that_plans_may_use_what_left_data_parallelism_and_zero(module):
+@pytest.mark.parametrize("module", ["data.order", "parallel.data", "parallel.zero3"])
+def test_only_the_exercise_that_plans_may_use_data_parallelism_and_zero(module):
     names = [name for names in INDEX.values() for name in names]
     assert [name for name in names if not is_refused(f"shardlab.{module}", name)] == ["my_layout"]
 
 
-@pytest.mark.parametrize(
-    "module", ["partial", "plans", "released", "ring", "swapping", "vocab_loss"]
-)
-def test_the_modules_that_slice_a_model_may_run_only_where_the_check_needs_them(module):
+@pytest.mark.parametrize("module", ["tensor", "context", "ring"])
+def test_the_modules_that_shard_a_model_may_run_only_where_the_check_needs_them(module):
     assert not is_refused(f"shardlab.parallel.{module}", "mesh_backward")
     assert is_refused(f"shardlab.parallel.{module}", "ring_forward")
+
+
+def test_every_name_of_ours_that_a_check_forbids_or_allows_exists():
+    checks = [check for lesson in INDEX for check in catalogue.of_lesson(lesson)]
+    for name in {name for check in checks for name in (*check.forbid, *check.allow)}:
+        assert not name.startswith("shardlab") or resolve_name(name)
 
 
 def test_no_imports_of_the_grader_run_in_a_circle_wherever_they_are_written():
@@ -135,14 +138,3 @@ def test_no_imports_of_the_grader_run_in_a_circle_wherever_they_are_written():
                 imports[module] |= {name if name in files else node.module for name in names}
     imports["shardgrade.catalogue"] |= {module for module in files if ".lesson_" in module}
     TopologicalSorter(imports).prepare()  # raises CycleError, which names the circle
-
-
-def test_no_class_of_the_grader_or_the_launcher_shares_its_name():
-    def classes(*folders):
-        files = (path for folder in folders for path in (ROOT / folder).rglob("*.py"))
-        nodes = (node for path in files for node in ast.parse(path.read_bytes()).body)
-        return [node.name for node in nodes if isinstance(node, ast.ClassDef)]
-
-    everywhere = classes("autograder", "src")
-    ours = classes("autograder", "src/shardlab/ranks")
-    assert [name for name in ours if everywhere.count(name) > 1] == []

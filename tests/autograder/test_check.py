@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from IPython.core.formatters import DisplayFormatter
 
-from shardgrade import attempted, check, plain
+from shardgrade import attempted, check, serialization
 from shardgrade.catalogue import find, load_local
 from shardgrade.exercise import Exercise, expect
 from shardlab.errors import InputError
@@ -53,7 +53,7 @@ def test_the_judge_runs_neither_the_answer_nor_what_it_returns():
     assert not check("double", lambda x: Trap()).passed
 
     def swaps_the_encoder(x):
-        plain.encode = lambda value: pickle.dumps(Trap())
+        serialization.encode = lambda value: pickle.dumps(Trap())
 
     assert not check("double", swaps_the_encoder).passed
 
@@ -153,12 +153,12 @@ LEAVES = (
     )
 )
 def test_plain_data_comes_back_as_it_went(value):
-    assert plain.decode(plain.encode(value)) == value
+    assert serialization.decode(serialization.encode(value)) == value
 
 
 def test_numpys_values_come_back_as_pythons():
     values = [numpy.array(1.5), numpy.eye(2, dtype=int), numpy.True_, numpy.float32(2)]
-    assert plain.decode(plain.encode(values)) == [1.5, [[1, 0], [0, 1]], True, 2.0]
+    assert serialization.decode(serialization.encode(values)) == [1.5, [[1, 0], [0, 1]], True, 2.0]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64, torch.bool, torch.float64])
@@ -166,4 +166,6 @@ def test_tensors_come_back_as_they_went(dtype):
     tensors = [
         t.to(dtype) for t in (torch.arange(6).view(2, 3).T, torch.ones(()), torch.ones(0, 2))
     ]
-    torch.testing.assert_close(plain.decode(plain.encode(tensors)), tensors, rtol=0, atol=0)
+    torch.testing.assert_close(
+        serialization.decode(serialization.encode(tensors)), tensors, rtol=0, atol=0
+    )

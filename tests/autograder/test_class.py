@@ -16,7 +16,7 @@ from pathlib import Path
 import nbformat
 import pytest
 
-from shardgrade import markup, plain
+from shardgrade import markup, serialization
 from shardgrade.classroom import archives, importing, results, sandbox
 from shardgrade.classroom.course import Course
 from shardgrade.classroom.opening import open_course
@@ -246,7 +246,7 @@ def test_an_answer_is_charged_for_its_ranks_and_not_for_the_sandbox():
 
     with closing(sandbox.sandboxed_fork_server()) as fork_server:
         job = LaunchRequest(
-            pack((lambda: print("here") or plain.encode(None), ())),
+            pack((lambda: print("here") or serialization.encode(None), ())),
             2,
             "gloo",
             Mode.UNTRUSTED_LAUNCH,

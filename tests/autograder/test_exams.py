@@ -10,7 +10,7 @@ import nbformat
 import pytest
 
 from shardgrade import markup
-from shardgrade.classroom import bridge, exams, pickup
+from shardgrade.classroom import exams, nbgrader_api, pickup
 from shardgrade.classroom.opening import open_course
 from shardgrade.learner import start_page
 from shardgrade.learner.folder import Folder
@@ -166,7 +166,7 @@ def test_the_exchange_has_no_paper_until_release_and_then_one_for_each_ticket(co
 def test_papers_are_not_redrawn_once_they_have_been_released_and_withdrawn(course, capsys):
     before = paper(course, "ada")
     assert shardgrade(course, "release", "midterm") == 0
-    assert bridge.connect(open_course(course)).unrelease("midterm")["success"]
+    assert nbgrader_api.connect(open_course(course)).unrelease("midterm")["success"]
     assert shardgrade(course, "exam", "midterm", "--lessons", "1", "--replace") == 2
     assert "in the students' hands" in capsys.readouterr().err and paper(course, "ada") == before
 

@@ -11,7 +11,7 @@ import time
 import pytest
 from nbconvert.filters import markdown2html
 
-from shardgrade.classroom import bridge, files, prose, results, sandbox
+from shardgrade.classroom import files, nbgrader_api, results, safe_markdown, sandbox
 from shardgrade.classroom.opening import open_course
 from tests.autograder import LESSON, cell, save, work
 from tests.autograder.classroom import (
@@ -43,7 +43,9 @@ def test_a_changed_answer_is_marked_again_with_the_old_mark_in_sight(small):
     assert shardgrade(small, "grade") == 0
     assert exported(small)["ada"]["score"] == "5.5" and "Nearly." in feedback_of(small, "ada")
     hand_in(small, "ada", answered(small, 4, prose="Second."))
-    assert bridge.connect(open_course(small)).autograde(LESSON, "ada")["success"]  # the button
+    assert nbgrader_api.connect(open_course(small)).autograde(LESSON, "ada")[
+        "success"
+    ]  # the button
     row = exported(small)["ada"]
     assert "not marked yet" in row["status"] and "marked 1.5" in row["flags"]
     assert "marked 1.5" in in_formgrader(small, "ada") and "Nearly." in in_formgrader(small, "ada")
@@ -99,12 +101,14 @@ def test_a_pasted_image_reaches_the_marker_and_the_feedback(text, small):
     ],
 )
 def test_nothing_in_an_answer_stays_live(text):
-    html = markdown2html(prose.as_html(text, {}))  # as Formgrader renders it
+    html = markdown2html(safe_markdown.as_html(text, {}))  # as Formgrader renders it
     assert not any(live in html for live in ("<a ", "<img", "<script", "\\href"))
 
 
 def test_prose_keeps_its_links_and_formulas():
-    html = markdown2html(prose.as_html("**See** [this](https://a.example), $a_1 < b_1$.", {}))
+    html = markdown2html(
+        safe_markdown.as_html("**See** [this](https://a.example), $a_1 < b_1$.", {})
+    )
     assert (
         '<a href="https://a.example">' in html and "$a_1 &lt; b_1$" in html and "<strong>" in html
     )
@@ -125,7 +129,7 @@ def test_whatever_goes_wrong_with_one_submission_is_its_status(small, capsys):
 def test_a_second_command_waits_for_the_first(small, capsys):
     hand_in(small, "ada", answered(small))
     second = threading.Thread(target=shardgrade, args=(small, "grade"))
-    with files.one_at_a_time(small):
+    with files.locked(small):
         second.start()
         while "Waiting for another" not in capsys.readouterr().err:
             assert second.is_alive()

@@ -21,7 +21,7 @@ def read_roster(tmp_path, content, **hints):
         content if type(content) is bytes else content.encode()
     )
     told = []
-    return roster.read(path, tables.Hints(tell=told.append, **hints)), "\n".join(told)
+    return roster.read(path, tables.ReadOptions(notify=told.append, **hints)), "\n".join(told)
 
 
 def times_in(course):

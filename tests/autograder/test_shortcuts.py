@@ -11,7 +11,7 @@ import torch
 from shardgrade import check, markup, submission, trial
 from shardgrade.catalogue import find
 from shardgrade.exercise import Exercise, Own, expect
-from shardgrade.grading import Examiner, released_lessons
+from shardgrade.grading import Grader, released_lessons
 from shardlab.ranks.packing import pack
 from tests.answers import as_in_a_kernel, solved, wrong
 
@@ -110,18 +110,18 @@ EXERCISES = [
 
 
 @pytest.fixture(scope="module")
-def examiner():
-    with Examiner() as examiner:
-        yield examiner
+def grader():
+    with Grader() as grader:
+        yield grader
 
 
 @pytest.mark.parametrize("variant", LAZY, ids=lambda variant: variant.title)
-def test_a_shortcut_is_named_in_the_notebook_and_in_the_class(variant, examiner, tmp_path):
+def test_a_shortcut_is_named_in_the_notebook_and_in_the_class(variant, grader, tmp_path):
     name = variant.exercise
     notebook = solved(lesson := find(name).lesson, variant)
     (tmp_path / "work.ipynb").write_text(json.dumps(notebook))
     handed_in = submission.read(tmp_path / "work.ipynb", {lesson: released_lessons()[lesson]})
-    in_class = examiner.grade(handed_in, secret=1, only=name).reports[name]
+    in_class = grader.grade(handed_in, secret=1, only=name).reports[name]
     in_notebook = check(name, as_in_a_kernel(notebook, name))
     for report in in_notebook, in_class:
         assert report.judged and not report.passed

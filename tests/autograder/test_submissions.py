@@ -8,7 +8,7 @@ import pytest
 
 from shardgrade import cli, markup, program, submission
 from shardgrade.catalogue import find
-from shardgrade.grading import Examiner, released_lessons
+from shardgrade.grading import Grader, released_lessons
 from tests.autograder import FULL, LESSON, UNSAFE, blank, cell, code, save, work
 
 ONLY = {"ring_shift": 0, "running_total": 4, "swap_edges": 0}
@@ -97,17 +97,17 @@ DAMAGE = [
 
 
 @pytest.fixture(scope="module")
-def examiner():
-    with Examiner() as examiner:
-        yield examiner
+def grader():
+    with Grader() as grader:
+        yield grader
 
 
 @pytest.fixture
-def grade(examiner, tmp_path):
+def grade(grader, tmp_path):
     def grade(notebook, name=LESSON, encoding="utf-8"):
         path = save(tmp_path / f"{name}.ipynb", notebook, encoding)
         before = path.read_bytes()
-        graded = examiner.grade(submission.read(path, released_lessons()))
+        graded = grader.grade(submission.read(path, released_lessons()))
         assert path.read_bytes() == before
         return {name: report.score for name, report in graded.reports.items()}, graded
 

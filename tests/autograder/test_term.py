@@ -24,13 +24,13 @@ from traitlets.config import Config
 
 from shardgrade import program
 from shardgrade.classroom import (
-    bridge,
     exams,
     exchange,
     lateness,
     marks,
+    nbgrader_api,
+    nbgrader_export,
     results,
-    stock_export,
     times,
 )
 from shardgrade.classroom.opening import open_course
@@ -42,7 +42,7 @@ from tests.autograder.classroom import (
     archive,
     into_canvas,
     mark,
-    quick_examiner,
+    quick_grader,
     reword,
     shardgrade,
     submit,
@@ -147,7 +147,7 @@ class Term(RuleBasedStateMachine):
         # No test can set a ctime either, so here the mtime stands for it.
         self.patch.setattr(exchange, "_last_change", lambda s: times.from_epoch(s.st_mtime))
         self.patch.setattr(results, "_version_of_code", lambda: f"{self.version:02x}")
-        self.patch.setattr(results, "examiner", lambda c: quick_examiner(c, self.version % 2))
+        self.patch.setattr(results, "grader", lambda c: quick_grader(c, self.version % 2))
         self.patch.setattr(program, "extract", quick_extract)
         (self.folder / "exchange").chmod(0o777)
         self.run("init", "--exchange", self.folder / "exchange", "--due", f"00={at(self.due)} UTC")
@@ -303,9 +303,11 @@ class Term(RuleBasedStateMachine):
     def press_control_c_while_grading(self):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(marks, "entered", lambda *_: None)  # so that it has something to do
-            patch.setattr(lateness, "settle", lambda *_: signal.raise_signal(signal.SIGINT))
+            patch.setattr(lateness, "update", lambda *_: signal.raise_signal(signal.SIGINT))
             assert shardgrade(self.course, "grade", "00", "--student", "ada") == 130
-        assert marks.standing(open_course(self.course), LESSON, "ada")[0].status == marks.NOT_GRADED
+        assert (
+            marks.for_lesson(open_course(self.course), LESSON, "ada")[0].status == marks.NOT_GRADED
+        )
         self.grade(False)
 
     @rule(student=STUDENTS, score=st.sampled_from([0, 1.5, 2]), on_code=st.booleans())
@@ -348,9 +350,9 @@ class Term(RuleBasedStateMachine):
         summary = (self.course / "export" / "summary.html").read_text()
         waiting = summary.partition("Marks that wait")[2].partition("</ul>")[0]
         config = Config(CourseDirectory={"root": str(self.course)})
-        stock_export.FinalMarks(config=config, to=str(path := self.folder / "grades.csv")).export(
-            None
-        )
+        nbgrader_export.FinalMarks(
+            config=config, to=str(path := self.folder / "grades.csv")
+        ).export(None)
         stock = csv.DictReader(path.read_text().splitlines())
         from_nbgrader = {r["student_id"]: r["score"] for r in stock if r["assignment"] == LESSON}
         assert (in_canvas["ed", LESSON], from_nbgrader["ed"]) == (-1, "")
@@ -370,7 +372,7 @@ class Term(RuleBasedStateMachine):
     @rule()
     def generate_feedback_in_formgrader(self):
         kept = [p for s in self.facts if not self.is_active(s) and (p := self.page_of(s)).exists()]
-        assert bridge.connect(open_course(self.course)).generate_feedback(LESSON)["success"]
+        assert nbgrader_api.connect(open_course(self.course)).generate_feedback(LESSON)["success"]
         assert all(map(Path.exists, kept))
         for student, (score, _) in self.active().items():
             if score is not None:
@@ -409,7 +411,7 @@ class Term(RuleBasedStateMachine):
         facts.exam_waits |= self.solutions_are_out
         if facts.exam_is_right is None or not self.solutions_are_out:
             facts.exam_is_right = is_right
-        (row,) = marks.standing(open_course(self.course), EXAM, student)
+        (row,) = marks.for_lesson(open_course(self.course), EXAM, student)
         assert (row.score, row.is_final) == (2 * facts.exam_is_right, not facts.exam_waits)
         if then_post:
             self.run("release", EXAM, "--feedback")
@@ -418,15 +420,17 @@ class Term(RuleBasedStateMachine):
     @rule()
     def try_to_redraw_the_exam_after_formgrader_withdrew_it(self):
         self.run("release", EXAM)
-        assert bridge.connect(open_course(self.course)).unrelease(EXAM)["success"]
+        assert nbgrader_api.connect(open_course(self.course)).unrelease(EXAM)["success"]
         assert shardgrade(self.course, "exam", EXAM, "--lessons", "17", "--replace") == 2
 
     @invariant()
     def formgrader_and_our_marks_are_the_models(self):
         course = open_course(self.course)
-        submissions = bridge.connect(course).get_submissions(LESSON)  # before ours settles any
+        submissions = nbgrader_api.connect(course).get_submissions(
+            LESSON
+        )  # before ours settles any
         totals = {row["student"]: row["score"] for row in submissions}
-        rows = [row for row in marks.standing(course, LESSON) if row.student.id in self.facts]
+        rows = [row for row in marks.for_lesson(course, LESSON) if row.student.id in self.facts]
         found = {row.student.id: (row.score and round(row.score, 2), row.is_final) for row in rows}
         assert found == self.active(), [row.status for row in rows]
         for student, (score, is_final) in self.active().items():

@@ -8,7 +8,7 @@ import pytest
 
 from shardgrade import check, markup, submission
 from shardgrade.classroom.sandbox import sandboxed_fork_server
-from shardgrade.grading import Examiner, released_lessons
+from shardgrade.grading import Grader, released_lessons
 from shardlab.ranks.starter import ForkServer
 from tests.answers import as_in_a_kernel, equivalents_of, solved, variants_of
 from tests.mutants import mutants
@@ -23,9 +23,9 @@ VARIANTS = [
 
 
 @pytest.fixture(scope="module")
-def examiner():
-    with Examiner(sandboxed_fork_server if shutil.which("bwrap") else ForkServer) as examiner:
-        yield examiner
+def grader():
+    with Grader(sandboxed_fork_server if shutil.which("bwrap") else ForkServer) as grader:
+        yield grader
 
 
 @pytest.mark.parametrize("lesson", LESSONS)
@@ -48,7 +48,7 @@ def test_each_solution_has_mutants_and_those_listed_as_equivalent_are_among_them
 @pytest.mark.slow
 @pytest.mark.parametrize(("lesson", "variant"), VARIANTS)
 def test_an_answer_is_judged_rightly_and_alike_in_notebook_and_class(
-    lesson, variant, examiner, tmp_path
+    lesson, variant, grader, tmp_path
 ):
     notebook, name = solved(lesson, variant), variant.exercise
     report = check(name, as_in_a_kernel(notebook, name))
@@ -64,6 +64,6 @@ def test_an_answer_is_judged_rightly_and_alike_in_notebook_and_class(
 
     (tmp_path / "work.ipynb").write_text(json.dumps(notebook))
     handed_in = submission.read(tmp_path / "work.ipynb", {lesson: released_lessons()[lesson]})
-    in_class = examiner.grade(handed_in, secret=20261225, only=name).reports[name]
+    in_class = grader.grade(handed_in, secret=20261225, only=name).reports[name]
     print(in_class)
     assert in_class.score == report.score

@@ -1,10 +1,11 @@
-"""Each solution of an earlier release, unchanged, on today's package and today's checks."""
+"""Each solution of an earlier release, as a working folder migrates it, on today's checks."""
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
 from shardgrade import markup
+from shardlab.notebook.lessons import with_current_imports
 from tests.course.test_lesson_runs import shown_scores
 from tests.support import RELEASED_LESSONS, released
 
@@ -13,7 +14,7 @@ from tests.support import RELEASED_LESSONS, released
 @pytest.mark.parametrize(("commit", "lesson"), RELEASED_LESSONS)
 def test_it_runs_and_keeps_the_points_that_it_had(commit, lesson, tmp_path):
     notebook, blank = (
-        nbformat.reads(released(f"{folder}/{lesson}.ipynb", commit).decode(), 4)
+        nbformat.reads(with_current_imports(released(f"{folder}/{lesson}.ipynb", commit)), 4)
         for folder in ("solutions", "lessons")
     )
     tests = filter(markup.is_test, blank.cells)

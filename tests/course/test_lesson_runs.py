@@ -7,7 +7,7 @@ import pytest
 from nbclient import NotebookClient
 
 from shardgrade import markup
-from shardgrade.exercise import find
+from shardgrade.catalogue import find
 from shardlab.notebook import lessons
 from tests.support import ROOT
 

@@ -7,8 +7,8 @@ import pytest
 
 from shardgrade import markup, submission
 from shardgrade.build import without_answers
-from shardgrade.exercise import find
-from shardgrade.grading import Examiner, released_lessons
+from shardgrade.catalogue import find
+from shardgrade.grading import Grader, released_lessons
 from shardlab.notebook import reference
 from tests.support import ROOT, released
 
@@ -83,9 +83,9 @@ def test_what_is_folded_away_is_still_read_as_markdown(lesson):
 @pytest.mark.slow
 def test_the_solution_passes_hidden_cases_from_its_saved_file(lesson):
     saved = submission.read(ROOT / "solutions" / f"{lesson}.ipynb", released_lessons())
-    with Examiner() as examiner:
+    with Grader() as grader:
         for secret in range(3):
-            graded = examiner.grade(saved, secret)
+            graded = grader.grade(saved, secret)
             assert [str(r) for r in graded.reports.values() if not r.passed] == []
             assert graded.repairs == graded.flags == []
 

@@ -20,7 +20,7 @@ from shardlab.notebook import lessons, reference
 from tests.answers import as_in_a_kernel, solved
 from tests.autograder import LESSON, UNSAFE, cell, save, work
 from tests.autograder.classroom import answered, reword
-from tests.support import RELEASED_LESSONS, released
+from tests.support import RELEASED_LESSONS, fixture_folder, released
 
 
 @pytest.fixture
@@ -113,7 +113,8 @@ def test_a_copy_is_current_with_or_without_its_stamp_and_whatever_was_answered()
 
 
 def as_the_first_release_left_it(root):
-    notebook = json.loads(released(f"lessons/{LESSON}.ipynb"))
+    (fixture_folder("working_folder_80535e9", root) / "15_all_together.ipynb").unlink()
+    notebook = json.loads((root / f"{LESSON}.ipynb").read_bytes())
     cell(notebook, "ring_shift")["source"] = "def ring_shift(tensor):\n    return mine(tensor)"
     cell(notebook, "why_small_tests_pass")["source"] = "Buffers, naïvely."
     result = {"output_type": "execute_result", "execution_count": 1, "metadata": {}}

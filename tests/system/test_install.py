@@ -44,20 +44,7 @@ def test_an_installed_package_opens_the_course_trains_and_stages_a_class(source,
     assert Path(run("python", "-c", "import shardlab; print(shardlab.__file__)")).is_relative_to(
         packages
     )
-    run(
-        "shardlab",
-        "train",
-        "--pp",
-        "2",
-        "--steps",
-        "2",
-        "--batch",
-        "2",
-        "--seq",
-        "8",
-        "--out",
-        "run",
-    )
+    run("shardlab", "train", "--pp=2", "--steps=2", "--batch=2", "--seq=8", "--out=run")
     assert len((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()) == 2
 
     port = free_port()
@@ -83,5 +70,6 @@ def test_an_installed_package_opens_the_course_trains_and_stages_a_class(source,
     run("shardgrade", "release", "00", "--course", "course")
     released = (tmp_path / "course" / "release" / "00_ranks" / "00_ranks.ipynb").read_text()
     assert "def ring_shift(tensor):" in released and "your code here" in released
+    run("shardgrade", "export", "--course", "course")  # which needs the HTML templates
     run("shardgrade", "practice", "06")
     assert "def practice_3(" in (work / "practice" / "practice-06-1.ipynb").read_text()

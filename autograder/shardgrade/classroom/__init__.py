@@ -1,1 +1,1 @@
-"""A class: nbgrader keeps the gradebook and the exchange, and our checks replace its kernel."""
+"""Running a class. nbgrader keeps the gradebook and the exchange, and our checks do the grading."""

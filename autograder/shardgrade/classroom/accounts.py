@@ -14,7 +14,7 @@ UNIX_NAME = re.compile(r"[a-z_][a-z0-9_.-]{0,31}")
 
 
 def account_name(login: str) -> str:
-    """A Unix name has no capitals and no @, and one of digits would pass for a uid."""
+    """Map a login to a Unix name, which has no capitals or @, and must not look like a uid."""
     name = login.lower().replace("@", "_")
     return f"u{name}" if name[:1].isdigit() else name
 
@@ -39,7 +39,7 @@ def check(logins: list[str]) -> None:
 
 
 def make(login: str, passwords: Path) -> None:
-    """An account that exists is left as it is, password and all."""
+    """Create the account if it does not exist, and append its password to `passwords`."""
     if _find(name := account_name(login)):
         return
     password = secrets.token_urlsafe(12)

@@ -1,6 +1,6 @@
-"""The files of a folder or a zip, and of the zips inside it.
+"""Listing the files of a folder or a zip, including nested zips.
 
-No name in an archive is ever used as a path: files are read by entry.
+A name in an archive is never used as a path on disk, so an archive cannot write outside.
 """
 
 import io
@@ -20,7 +20,7 @@ MAX_TOTAL_BYTES = 8 * 2**30
 MAX_INNER_BYTES = 2**30  # of the zips inside, together: they are held in memory
 MAX_DEPTH = 3
 UNPACKING_ERRORS = (RuntimeError, EOFError, zipfile.BadZipFile, zlib.error)
-_LITTER = {"__MACOSX", ".ipynb_checkpoints", ".DS_Store"}
+_IGNORED_NAMES = {"__MACOSX", ".ipynb_checkpoints", ".DS_Store"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def _members(archive: zipfile.ZipFile, inside: PurePosixPath) -> list[Entry]:
 
 @contextmanager
 def entries(source: Path) -> Iterator[list[Entry]]:
-    """A zip inside that is damaged, or too large or deep, is left as an entry itself."""
+    """List the files. A nested zip that is damaged, too large or too deep is listed as one file."""
     with ExitStack() as stack:
         if source.is_dir():
             files = (p for p in sorted(source.rglob("*")) if p.is_file() and not p.is_symlink())
@@ -80,7 +80,7 @@ class _Unpacker:
     def unpack(self, level: list[Entry], depth: int) -> list[Entry]:
         found = []
         for entry in level:
-            if _LITTER.isdisjoint(entry.path.parts):
+            if _IGNORED_NAMES.isdisjoint(entry.path.parts):
                 is_zip = entry.path.suffix.lower() == ".zip" and depth < MAX_DEPTH
                 inner = self._open(entry) if is_zip else []
                 found += self.unpack(inner, depth + 1) if inner else [entry]

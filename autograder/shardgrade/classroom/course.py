@@ -21,8 +21,8 @@ SETTINGS = "course.json"
 NO_SANDBOX = "SHARDGRADE_NO_SANDBOX"  # set to 1, it is --no-sandbox for nbgrader's own commands
 
 
-def pick_lesson(word: str, lessons: Iterable[str]) -> str:
-    """`6`, `06` and `06_1f1b` all name the same lesson."""
+def resolve_lesson(word: str, lessons: Iterable[str]) -> str:
+    """Return the lesson that `word` names. `6`, `06` and `06_1f1b` all name the same lesson."""
     lessons, name = list(lessons), word.removesuffix(".ipynb")
     for lesson in lessons:
         if name == lesson or (name.isdecimal() and name.zfill(2) == lesson.partition("_")[0]):
@@ -42,7 +42,7 @@ class Course:
 
     @staticmethod
     def read(root: Path) -> tuple["Course", int]:
-        """The course and its format. `opening.open_course` also updates an older format."""
+        """Return the course and its format. `opening.open_course` also upgrades an older format."""
         try:
             settings = json.loads((root / SETTINGS).read_bytes())
             if (version := settings.pop("format")) > FORMAT:
@@ -76,11 +76,11 @@ class Course:
             ) from None
 
     def sign(self, *words: object) -> str:
-        """64 hex digits that follow from the words and the secret, and give neither away."""
+        """Return an HMAC of `words` under the course's secret, as 64 hex digits."""
         return hmac.new(str(self.secret).encode(), json.dumps(words).encode(), "sha256").hexdigest()
 
     def ticket(self, student: str) -> str:
-        """With which they fetch their own paper of an exam. See `pickup`."""
+        """Return the token with which a student fetches their own exam paper. See `pickup`."""
         return self.sign("ticket", student)
 
     def is_exam(self, lesson: str) -> bool:
@@ -91,13 +91,13 @@ class Course:
 
     @property
     def lessons(self) -> list[str]:
-        """Exams too: from here on, one is treated as a lesson is."""
+        """The names of the lessons and the exams. Importing and grading treat them alike."""
         return sorted(path.name for path in (self.root / "source").glob("*") if path.is_dir())
 
     def chosen(self, words: Iterable[str]) -> list[str]:
-        """The lessons named, or without any, all that have been released."""
+        """Return the lessons that `words` name, or all the released ones if there are no words."""
         released = [name for name in self.lessons if (self.root / "release" / name).is_dir()]
-        return [pick_lesson(word, self.lessons) for word in words] or released
+        return [resolve_lesson(word, self.lessons) for word in words] or released
 
     def released(self, lesson: str) -> dict[str, Any]:
         try:
@@ -142,5 +142,5 @@ class Course:
         return times.parse(text, self.timezone, order)
 
     def local(self, time: datetime) -> str:
-        """A time in UTC, written in the course's zone so that `utc` reads it."""
+        """Format a UTC time in the course's time zone, in a form that `utc` can read."""
         return f"{time.replace(tzinfo=UTC).astimezone(ZoneInfo(self.timezone)):%Y-%m-%dT%H:%M:%S}"

@@ -1,9 +1,9 @@
-"""`shardgrade decide`: showing the instructor what waits for a decision, and recording it."""
+"""`shardgrade decide`: listing the marks that wait for the instructor, and recording decisions."""
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
-from shardgrade.classroom import marks, receipts, resubmissions, results, shelving
+from shardgrade.classroom import marks, receipts, resubmissions, results
 from shardgrade.classroom.course import Course
 from shardgrade.classroom.receipts import Receipt
 from shardlab.errors import InputError
@@ -27,9 +27,9 @@ def _submissions(course: Course, lesson: str, student: str) -> Iterator[str]:
 
 
 def listing(course: Course, lesson: str, students: Sequence[str]) -> list[str]:
-    """The reasons and the submissions of those students, or of all who wait for a decision."""
+    """List the reasons and submissions of these students, or of all who wait for a decision."""
     lines = []
-    for row in marks.standing(course, lesson):
+    for row in marks.for_lesson(course, lesson):
         if row.student.id in students or (row.to_decide and not students):
             lines.append(f"{row.student.id}: {'; '.join(row.to_decide) or row.status}")
             lines += _submissions(course, lesson, row.student.id)
@@ -37,21 +37,21 @@ def listing(course: Course, lesson: str, students: Sequence[str]) -> list[str]:
 
 
 def use(course: Course, lesson: str, student: str, number: int) -> None:
-    """Make that submission count, and end the wait over which one does."""
+    """Make the submission with this number count, and clear the student's pending decisions."""
     _counted(course, lesson, student).save()
     history = receipts.history(course, lesson, student)
     chosen = next((receipt for receipt in history if receipt.number == number), None)
     if chosen is None:
         numbers = ", ".join(str(receipt.number) for receipt in history)
         raise InputError(f"{student} has no submission {number}: choose from {numbers}.")
-    shelving.make_count(course, lesson, student, chosen)
+    receipts.make_count(course, lesson, student, chosen)
     for receipt in receipts.history(course, lesson, student):
         receipt.waits = ""
         receipt.save()
 
 
 def accept(course: Course, lesson: str, student: str) -> None:
-    """Let the automatic scores stand where the grader had doubts about them."""
+    """Accept the automatic scores that the grader held for review."""
     receipt, result = _counted(course, lesson, student), results.current(course, lesson, student)
     receipt.accepted = sorted({*receipt.accepted, *(result.holds.values() if result else ())})
     receipt.save()
@@ -64,7 +64,7 @@ def set_time(course: Course, lesson: str, student: str, time: datetime) -> None:
 
 
 def count_as_on_time(course: Course, lesson: str, student: str, was_named: bool) -> None:
-    """For work with no time. Work that Canvas calls late is changed only if it `was_named`."""
+    """Count work with no time as on time. If Canvas calls it late, the student must be named."""
     receipt = _counted(course, lesson, student)
     if receipt.time and was_named:
         raise InputError(f"{student}'s submission has a time: give the right one with --time.")

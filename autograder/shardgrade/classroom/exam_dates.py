@@ -1,4 +1,4 @@
-"""When an exam's papers and worked solutions left the instructor's hands."""
+"""Recording when an exam's papers and worked solutions were given out."""
 
 import json
 from datetime import datetime
@@ -13,7 +13,7 @@ POSTED = "solutions posted"  # to the exchange, or in a zip for a platform
 
 
 def written_for(student: str) -> str:
-    """Their page of feedback has the solutions, and may have been sent to them by any means."""
+    """The event of writing a student's feedback. It has the solutions, and may be sent any time."""
     return f"solutions written for {student}"
 
 
@@ -27,13 +27,13 @@ def _load(course: Course, exam: str) -> dict[str, str]:
 
 
 def first(course: Course, exam: str, *events: str) -> datetime | None:
-    """The earliest time at which any of these events happened."""
+    """Return the earliest time at which any of these events happened."""
     dates = _load(course, exam)
     return min((datetime.fromisoformat(dates[e]) for e in events if e in dates), default=None)
 
 
 def record(course: Course, exam: str, *events: str, time: datetime | None = None) -> None:
-    """Only an event's first time is kept. Nothing is recorded for a lesson."""
+    """Record events, and keep only the first time of each. It does nothing for a lesson."""
     if course.is_exam(exam):
         dates = dict.fromkeys(events, str(time or times.now())) | _load(course, exam)
         write_atomically(_path(course, exam), json.dumps(dates, indent=1))

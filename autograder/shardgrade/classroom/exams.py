@@ -1,8 +1,8 @@
-"""`shardgrade exam`: drawing each student's paper from the course's secret, and keeping it.
+"""`shardgrade exam`: generating and storing a different paper for each student.
 
-`exams/NAME/LOGIN/` is what a student gets. `keys/NAME/` is the instructor's alone: it has each
-paper with its answers, and grading reads only that. So a paper is never drawn a second time, and an
-upgrade that changes a family does not change a mark.
+Students get `exams/NAME/LOGIN/`. Only the instructor sees `keys/NAME/`, which has each paper with
+its answers. Grading reads only the keys, so a paper is never generated twice, and an upgrade that
+changes a problem family does not change a mark.
 """
 
 import json
@@ -18,19 +18,20 @@ from pathlib import Path
 
 from shardgrade import submission
 from shardgrade.classroom import exam_dates
-from shardgrade.classroom.course import Course, pick_lesson
+from shardgrade.classroom.course import Course, resolve_lesson
 from shardgrade.classroom.files import write_atomically
 from shardgrade.problems import families, papers
 from shardgrade.problems.papers import Paper
 from shardgrade.problems.problem import Family, as_data, from_data
 from shardgrade.submission import Ungradable
+from shardgrade.templates import macros
 from shardlab.encoding import Tell
 from shardlab.errors import InputError
 from shardlab.notebook import lessons
 
 FORMAT = 1  # of the files in keys/
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,39}")
-_MOST_DRAWS = 50  # in search of a paper that nobody has yet
+_MAX_DRAWS = 50  # attempts to find a paper that no other student has
 
 
 def key_of(course: Course, exam: str, login: str) -> Path:
@@ -64,7 +65,7 @@ def all_papers(course: Course, exam: str) -> list[Paper]:
 
 
 def _choose(course: Course, exam: str, chosen: list[str], count: int | None) -> list[Family]:
-    """All the lessons' families, or that many of them, taken from each lesson in turn."""
+    """Return all the lessons' problem families, or `count` of them, spread over the lessons."""
     by_lesson = [families.of_lesson(lesson) for lesson in chosen]
     every = [family for own in by_lesson for family in own]
     if count is None:
@@ -78,7 +79,7 @@ def _choose(course: Course, exam: str, chosen: list[str], count: int | None) -> 
 
 
 def _draw(course: Course, exam: str, login: str, chosen: list[Family], taken: set[str]) -> Paper:
-    for attempt in range(_MOST_DRAWS):
+    for attempt in range(_MAX_DRAWS):
         drawn = [family.draw(course.sign("paper", exam, login, attempt)) for family in chosen]
         if (content := repr(drawn)) not in taken:
             taken.add(content)
@@ -106,27 +107,27 @@ def _expect_unused(course: Course, exam: str) -> None:
 
 
 def _set_aside(course: Course, exam: str) -> Path:
-    """They may have been printed, or have answers typed into them."""
-    shelves = course.root / "replaced" / exam
-    shelf = shelves / str(len(list(shelves.glob("*"))) + 1)
-    shelf.mkdir(parents=True)
+    """Move the exam's files to `replaced/`. They may have been printed, or have answers in them."""
+    parent = course.root / "replaced" / exam
+    target = parent / str(len(list(parent.glob("*"))) + 1)
+    target.mkdir(parents=True)
     for folder in "exams", "keys", "source", "release":
         if (old := course.root / folder / exam).exists():
-            old.rename(shelf / folder)
-    return shelf
+            old.rename(target / folder)
+    return target
 
 
 def draw(
-    course: Course, exam: str, words: Sequence[str], count: int | None, replace: bool, tell: Tell
+    course: Course, exam: str, words: Sequence[str], count: int | None, replace: bool, notify: Tell
 ) -> list[Paper]:
-    """A paper for each student who has none, and every file of the exam that is missing."""
+    """Generate a paper for each student who has none, and write any missing file of the exam."""
     _check_name(course, exam)
     keys = course.root / "keys" / exam
     if replace:
         _expect_unused(course, exam)
     is_new = replace or not course.is_exam(exam)
     stored = {} if is_new else json.loads((keys / "exam.json").read_bytes())
-    picked = sorted({pick_lesson(word, lessons.shipped()) for word in words}) or stored.get(
+    picked = sorted({resolve_lesson(word, lessons.shipped()) for word in words}) or stored.get(
         "lessons"
     )
     if not picked:
@@ -149,7 +150,7 @@ def draw(
     new = [_draw(course, exam, login, chosen, taken) for login in lacking]
 
     if replace and course.is_exam(exam):  # only now that every paper has been drawn
-        tell(f"The old papers and their key are in {_set_aside(course, exam)}.")
+        notify(f"The old papers and their key are in {_set_aside(course, exam)}.")
     about = {"format": FORMAT, "lessons": picked, "families": [family.name for family in chosen]}
     write_atomically(keys / "exam.json", json.dumps(about, indent=1))
     for paper in new:
@@ -157,21 +158,21 @@ def draw(
         data = {"format": FORMAT, **vars(paper), "problems": problems}
         write_atomically(key_of(course, exam, paper.login), json.dumps(data, indent=1))
     current = sorted((p for p in [*old, *new] if p.login in students), key=lambda p: p.login)
-    holders = {login: f"{s.first_name} {s.last_name}".strip() for login, s in students.items()}
-    _write_files(course, exam, current, holders)
+    names = {login: f"{s.first_name} {s.last_name}".strip() for login, s in students.items()}
+    _write_files(course, exam, current, names)
     if old:
-        tell(f"Drew {len(new)} more. The {len(old)} papers that were there are as they were.")
+        notify(f"Drew {len(new)} more. The {len(old)} papers that were there are as they were.")
     return current
 
 
-def _write_files(course: Course, exam: str, drawn: list[Paper], holders: dict[str, str]) -> None:
+def _write_files(course: Course, exam: str, drawn: list[Paper], names: dict[str, str]) -> None:
     for paper in drawn:
         folder = course.root / "exams" / exam / paper.login
         if not (path := folder / f"{exam}.ipynb").exists():
             write_atomically(path, lessons.as_file(paper.notebook()))
         if not (path := folder / f"{exam}.html").exists():
-            write_atomically(path, paper.page(holders[paper.login]))
-    key = papers.key_page(exam, (paper.key(holders[paper.login]) for paper in drawn))
+            write_atomically(path, paper.page(names[paper.login]))
+    key = macros("exam").key(exam, drawn, names)
     write_atomically(course.root / "keys" / exam / "key.html", key)
     if not (source := course.root / "source" / exam / f"{exam}.ipynb").exists():
         points = [problem.points for problem in drawn[0].problems.values()]
@@ -179,10 +180,10 @@ def _write_files(course: Course, exam: str, drawn: list[Paper], holders: dict[st
 
 
 @contextmanager
-def typed_in(course: Course, exam: str, source: Path, tell: Tell) -> Iterator[Path]:
-    """What to import of `source`. Of the exam's own folder, only the papers with answers in them.
+def typed_in(course: Course, exam: str, source: Path, notify: Tell) -> Iterator[Path]:
+    """Yield the folder to import. In the exam's own folder, only papers with answers count.
 
-    A blank one there was never handed in, and must not take the place of one that was.
+    A blank paper there was never handed in, and must not replace one that was.
     """
     if not source.resolve().is_relative_to(course.root / "exams" / exam):
         yield source
@@ -201,5 +202,5 @@ def typed_in(course: Course, exam: str, source: Path, tell: Tell) -> Iterator[Pa
         if not any(Path(answered).iterdir()):
             raise InputError(f"no paper in {source} has an answer: type them in, and save.")
         if blank:
-            tell(f"Not imported: the {len(blank)} papers there that have no answer.")
+            notify(f"Not imported: the {len(blank)} papers there that have no answer.")
         yield Path(answered)

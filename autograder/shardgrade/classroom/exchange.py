@@ -1,4 +1,4 @@
-"""Our ends of nbgrader's exchange, for our commands and Formgrader's buttons alike."""
+"""Our versions of nbgrader's exchange classes. Our commands and Formgrader both use them."""
 
 import os
 import shutil
@@ -33,7 +33,7 @@ def _last_change(status: os.stat_result) -> datetime:
 
 
 def _copy_plain_file(source: Path, target: Path) -> datetime:
-    """Returns its last change. A link is refused: it could lead to the instructor's own files."""
+    """Copy a file and return its ctime. A symlink is refused: it could point to private files."""
     with open(os.open(source, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
         with target.open("wb") as copy:
             shutil.copyfileobj(file, copy)
@@ -43,7 +43,7 @@ def _copy_plain_file(source: Path, target: Path) -> datetime:
 
 
 class Collect(ExchangeCollect):
-    """Offers every submission that is new to the course, oldest first."""
+    """Imports every submission that the course has not seen yet, oldest first."""
 
     def _tell(self, note: str) -> None:
         self.log.warning("%s%s", NOTE, note)
@@ -105,7 +105,7 @@ class Collect(ExchangeCollect):
 
 
 class ReleaseWithPapers(ExchangeReleaseAssignment):
-    """Of an exam it posts the cover, as for a lesson, and first each student's paper."""
+    """For an exam, posts each student's paper before the cover, which is released as usual."""
 
     def copy_files(self) -> None:
         course, name = open_course(Path(self.coursedir.root)), self.coursedir.assignment_id

@@ -1,7 +1,6 @@
-"""Each student's page of feedback. It is written afresh from their marks whenever it goes out."""
+"""Each student's feedback page. It is regenerated from the current marks before it is posted."""
 
 import shutil
-from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -11,48 +10,32 @@ from nbgrader.converters.base import NbGraderException
 from nbgrader.utils import notebook_hash
 
 from shardgrade import markup
-from shardgrade.classroom import bridge, exam_dates, marks, prose, receipts
+from shardgrade.classroom import exam_dates, marks, nbgrader_api, receipts, safe_markdown
 from shardgrade.classroom.course import Course
 from shardgrade.classroom.files import write_atomically
-from shardgrade.classroom.marks import Mark, Standing
+from shardgrade.classroom.marks import LessonMark
+from shardgrade.templates import macros
 from shardlab.encoding import Tell
 
 FOR_MARKERS = "for markers"  # the tag of a cell that Formgrader shows, and feedback does not
 SECRET = "submission_secret.txt"  # the exchange's: feedback is posted under a hash of it
-_BOX = "border-left:4px solid #0072B2;background:#0072B211;padding:.5em 1em"
 
 
 def note(html: str, name: str, tags: tuple[str, ...] = ()) -> Any:
-    source = f'<div style="{_BOX}">{html}</div>'
-    return nbformat.v4.new_markdown_cell(source, id=name, metadata={"tags": list(tags)})
-
-
-def _points(mark: Mark) -> str:
-    if mark.score is None:
-        return f"not marked yet, of {round(mark.max_score, 2)}"
-    return f"{round(mark.score, 2)} / {round(mark.max_score, 2)}"
-
-
-def _summary(row: Standing, listed: list[Mark]) -> str:
-    total = f"Score: {round(row.score or 0.0, 2)} / {round(row.max_score, 2)}"
-    items = [f'<a href="#{escape(m.cell)}">{escape(m.name)}</a>: {_points(m)}' for m in listed]
-    if row.penalty:
-        days = f"{row.days_late} day{'s' * (row.days_late != 1)}"
-        items.append(f"Late submission penalty, for {days}: -{round(row.penalty, 2)}")
-    heading = f"{escape(row.lesson)} ({total}{'' if row.is_final else ' so far'})"
-    return f"<h3>{heading}</h3><ul>{''.join(f'<li>{item}</li>' for item in items)}</ul>"
+    """Make a Markdown cell with the id `name` that shows `html`."""
+    return nbformat.v4.new_markdown_cell(str(html), id=name, metadata={"tags": list(tags)})
 
 
 class Page(HTMLExporter):
-    """The graded notebook, with the marks above it and beside each answer."""
+    """Renders the graded notebook as HTML, with the marks at the top and beside each answer."""
 
     def __init__(self, **options: Any) -> None:
         plain = {"exclude_input_prompt": True, "exclude_output_prompt": True}
         super().__init__(**options, **plain, template_name="classic")
 
     def from_notebook_node(self, nb: Any, resources: Any = None, **options: Any) -> Any:
-        course, lesson, student = bridge.whose(resources)
-        row = next(iter(marks.standing(course, lesson, student)), None)
+        course, lesson, student = nbgrader_api.context_of(resources)
+        row = next(iter(marks.for_lesson(course, lesson, student)), None)
         if row is None or row.score is None:
             raise NbGraderException(f"{student}'s {lesson}: {row.status if row else 'dropped'}")
         exam_dates.record(course, lesson, exam_dates.written_for(student))
@@ -62,10 +45,9 @@ class Page(HTMLExporter):
                 cells.append(cell)
             if mark := by_cell.get(markup.grade_id(cell)):
                 listed.append(mark)
-                html = f'<b id="{escape(mark.cell)}">{escape(mark.name)}: {_points(mark)}</b>'
-                comment = prose.as_html(mark.comment, {}) if mark.comment else ""
-                cells.append(note(html + comment, f"mark-{len(listed)}"))
-        nb.cells = [note(_summary(row, listed), "summary"), *cells]
+                comment = safe_markdown.as_html(mark.comment, {}) if mark.comment else ""
+                cells.append(note(macros("feedback").mark(mark, comment), f"mark-{len(listed)}"))
+        nb.cells = [note(macros("feedback").summary(row, listed), "summary"), *cells]
         return super().from_notebook_node(nb, resources, **options)
 
 
@@ -73,25 +55,25 @@ def page(course: Course, lesson: str, student: str) -> Path:
     return course.root / "feedback" / student / lesson / f"{lesson}.html"
 
 
-def write(course: Course, lesson: str, rows: list[Standing], tell: Tell) -> list[Standing]:
-    """The pages of those rows that have a score, and no older page. Returns those rows."""
+def write(course: Course, lesson: str, rows: list[LessonMark], notify: Tell) -> list[LessonMark]:
+    """Replace the feedback pages of these rows, and return the rows that got a page."""
     for row in rows:
         shutil.rmtree(page(course, lesson, row.student.id).parent, ignore_errors=True)
     scored = {row.student.id: row for row in rows if row.score is not None}
     if not scored:
         return []
-    nbgrader = bridge.connect(course)
+    nbgrader = nbgrader_api.connect(course)
     graded = {path.parent.name for path in course.root.glob(f"autograded/*/{lesson}")}
     nbgrader.coursedir.student_id_exclude = ",".join(graded - scored.keys())
-    why = bridge.cause(nbgrader.generate_feedback(lesson))
+    why = nbgrader_api.cause(nbgrader.generate_feedback(lesson))
     for student in [name for name in scored if not page(course, lesson, name).exists()]:
-        tell(f"{lesson}: the feedback of {student} could not be written: {why}")
+        notify(f"{lesson}: the feedback of {student} could not be written: {why}")
         del scored[student]
     return list(scored.values())
 
 
 def names_in_exchange(receipt: receipts.Receipt) -> list[str]:
-    """Assignment List offers feedback only once each notebook that was handed in has a page."""
+    """Return a page's file name for each notebook handed in. Assignment List needs all of them."""
     path = receipt.folder / SECRET
     secret = path.read_text(errors="replace") if path.exists() else ""
     stems = [notebook.stem for notebook in receipt.notebooks if secret]
@@ -99,24 +81,26 @@ def names_in_exchange(receipt: receipts.Receipt) -> list[str]:
 
 
 def _names_to_post(course: Course, lesson: str, student: str) -> list[str]:
-    """For the submission that counts, and for the latest one, which the student will look at."""
+    """Name the pages of the submission that counts, and of the latest, which students open."""
     collected = [r for r in receipts.history(course, lesson, student) if names_in_exchange(r)]
     chosen = [*filter(None, [receipts.counted(course, lesson, student)]), *collected[-1:]]
     return [name for receipt in chosen for name in names_in_exchange(receipt)]
 
 
-def post(course: Course, lesson: str, tell: Tell, only: str | None = None) -> int:
-    """For those who submitted through the exchange, and count them."""
-    rows = marks.standing(course, lesson, only)
-    handed_in = [row for row in rows if row.status != marks.NOT_SUBMITTED]
+def post(course: Course, lesson: str, notify: Tell, only: str | None = None) -> int:
+    """Post feedback for the students who submitted through the exchange, and return how many."""
+    rows = marks.for_lesson(course, lesson, only)
+    submitted = [row for row in rows if row.status != marks.NOT_SUBMITTED]
     outbox, count = Path(course.exchange, course.id, "feedback"), 0
-    for row in handed_in:
+    for row in submitted:
         if not row.is_final:
             what = "waits" if row.score is None else "is not final"
-            tell(f"{lesson}: the feedback of {row.student.id} {what}: {row.status}")
-    for row in write(course, lesson, handed_in, tell):
+            notify(f"{lesson}: the feedback of {row.student.id} {what}: {row.status}")
+    for row in write(course, lesson, submitted, notify):
         if not (names := _names_to_post(course, lesson, row.student.id)):
-            tell(f"{lesson}: {row.student.id} did not submit through the exchange: see feedback/.")
+            notify(
+                f"{lesson}: {row.student.id} did not submit through the exchange: see feedback/."
+            )
             continue
         if not outbox.exists():
             outbox.mkdir(parents=True)

@@ -1,6 +1,5 @@
-"""Writing in a course directory: whole files, one command at a time, and for its owner."""
+"""File operations in a course directory: atomic writes, locking, and ownership."""
 
-import fcntl
 import os
 import sys
 import tempfile
@@ -8,11 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from shardlab.notebook.lessons import with_current_imports
 
 
 def write_atomically(path: Path, text: str | bytes, mode: int = 0o600) -> None:
-    """Whenever we are killed, the file is either whole or as it was."""
+    """Write a file so that it is either complete or unchanged, even if the process is killed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     handle, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
     try:
@@ -40,22 +41,22 @@ def update_imports(notebook: Path, backup: Path) -> bool:
 
 
 @contextmanager
-def one_at_a_time(folder: Path) -> Iterator[None]:
-    """Wait for any other command that is at work in that folder. A killed one holds nothing."""
-    handle = os.open(folder, os.O_RDONLY)
+def locked(folder: Path) -> Iterator[None]:
+    """Hold the folder's lock, after waiting for any other command. A killed command releases it."""
+    lock = FileLock(folder / ".lock", mode=0o666)  # both the owner and root run commands here
     try:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            print(f"Waiting for another shardgrade to finish in {folder}.", file=sys.stderr)
-            fcntl.flock(handle, fcntl.LOCK_EX)
+        lock.acquire(blocking=False)
+    except Timeout:
+        print(f"Waiting for another shardgrade to finish in {folder}.", file=sys.stderr)
+        lock.acquire()
+    try:
         yield
     finally:
-        os.close(handle)
+        lock.release()
 
 
-def hand_over(folder: Path, uid: int, gid: int, former: int = 0) -> None:
-    """Give a user what root, or a `former` owner, made there. Students' files stay their own."""
+def change_owner(folder: Path, uid: int, gid: int, former: int = 0) -> None:
+    """Give the files of root, or of a `former` owner, to a user. Students' files are unchanged."""
     for path in (folder, *folder.rglob("*")) if folder.exists() else ():
         if path.lstat().st_uid in (0, former):
             os.chown(path, uid, gid, follow_symlinks=False)

@@ -16,13 +16,13 @@ from shardgrade.classroom import lateness, marks
 from shardgrade.classroom.course import SETTINGS, Course
 from shardgrade.classroom.opening import open_course
 
-# What its tables are made by. Each gives a row or a list of rows, with an `id` and a `score`.
+# The methods behind its tables. Each returns a row or a list of rows, with an `id` and a `score`.
 _TABLES = ("get_submissions", "get_submission", "get_students", "get_student")
 _TABLES_OF_NOTEBOOKS = ("get_notebook_submissions", "get_student_notebook_submissions")
 
 
 def _deductions(course: Course) -> dict[str, float]:
-    """By the id of a notebook, of its submission, and of a student. No score goes below 0."""
+    """Return the late penalties by notebook, submission and student id, up to the score."""
     found: dict[str, float] = {}
     with course.gradebook() as gradebook:
         late = SubmittedNotebook.late_submission_penalty > 0
@@ -41,7 +41,7 @@ def _with_penalties(method: Callable[..., Any]) -> Callable[..., Any]:
             return method(api, *args, **kwargs)
         course = open_course(root)
         if method.__name__ == "get_submissions" and args and args[0] in course.chosen(()):
-            lateness.settle_all(course, args[:1])  # its own dialog may have moved the due date
+            lateness.update_all(course, args[:1])  # its own dialog may have moved the due date
         api.in_a_table = True  # they call each other, for names and not for scores
         try:
             rows = method(api, *args, **kwargs)
@@ -56,13 +56,13 @@ def _with_penalties(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _only_with_a_score(method: Callable[..., bool]) -> Callable[..., bool]:
-    """nbgrader deletes a student's old feedback in this method, before it writes the new page."""
+    """Skip students with no score. nbgrader's method would delete their old feedback."""
 
     @wraps(method)
     def init_destination(converter: Any, assignment_id: str, student_id: str) -> bool:
         root, excluded = Path(converter.coursedir.root), converter.coursedir.student_id_exclude
         if (root / SETTINGS).exists() and student_id not in excluded.split(","):
-            rows = marks.standing(open_course(root), assignment_id, student_id)
+            rows = marks.for_lesson(open_course(root), assignment_id, student_id)
             if not rows or rows[0].score is None:
                 why = rows[0].status if rows else "dropped"
                 converter.log.warning("No feedback for %s: %s", student_id, why)

@@ -1,4 +1,4 @@
-"""Submit, on a student's side of the Hub: it hands in the file that the start page links to."""
+"""The student's Submit button on the Hub. It hands in the file that the start page links to."""
 
 import os
 import shutil

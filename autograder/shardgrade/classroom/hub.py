@@ -13,7 +13,7 @@ from pathlib import Path
 from shardgrade.classroom import accounts
 from shardgrade.classroom.accounts import account_name
 from shardgrade.classroom.course import Course
-from shardgrade.classroom.files import hand_over, write_atomically
+from shardgrade.classroom.files import change_owner, write_atomically
 from shardlab.errors import InputError
 from shardlab.notebook import lessons
 
@@ -36,7 +36,7 @@ def _check(course: Course) -> None:
 
 
 def _write_roles(course: Course, state: Path) -> None:
-    """Jupyter's configuration for students and for the instructor, outside anyone's home."""
+    """Write Jupyter's configuration for students and for the instructor, outside their homes."""
     shared = f"c.CourseDirectory.course_id = {course.id!r}\nc.Exchange.root = {course.exchange!r}\n"
     hidden = {f"@jupyter/nbgrader:{name}": True for name in INSTRUCTORS_MENUS}
     off = {f"nbgrader.server_extensions.{name}": False for name in ("formgrader", "course_list")}
@@ -75,7 +75,7 @@ def _give_tickets(course: Course, students: list[str], state: Path) -> None:
 
 
 def _is_running(private: Path) -> bool:
-    """If no Hub is, the lock is ours, and passes to the one that this process becomes."""
+    """Whether a Hub holds the lock. If not, take it, and keep it across `exec` for the Hub."""
     handle = os.open(private, os.O_RDONLY)
     os.set_inheritable(handle, True)
     try:
@@ -86,7 +86,7 @@ def _is_running(private: Path) -> bool:
 
 
 def start(course: Course, instructor: str, flags: Sequence[str]) -> None:
-    """Beside a Hub that is running, this only lets new people in."""
+    """Create the accounts and start the Hub. If it is already running, only admit new people."""
     _check(course)
     students = [s.id for s in course.students() if s.id not in (instructor, *course.dropped)]
     accounts.check([instructor, *students])
@@ -104,7 +104,7 @@ def start(course: Course, instructor: str, flags: Sequence[str]) -> None:
     exchange.chmod(0o1777)
     owner, former = pwd.getpwnam(account_name(instructor)), course.root.stat().st_uid
     for folder in course.root, exchange / course.id:
-        hand_over(folder, owner.pw_uid, owner.pw_gid, former)
+        change_owner(folder, owner.pw_uid, owner.pw_gid, former)
     people = {"instructor": owner.pw_name, "students": list(map(account_name, students))}
     people |= {"course": str(course.root), "roles": str(state)}
     write_atomically(private / "people.json", json.dumps(people))

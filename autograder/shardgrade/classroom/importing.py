@@ -1,4 +1,4 @@
-"""`shardgrade import` of a folder, or of a learning platform's zip. Every file is used or named."""
+"""`shardgrade import` of a folder or a platform's zip. Every file is imported or reported."""
 
 import json
 import os
@@ -13,8 +13,8 @@ from pathlib import Path
 from shardgrade import markup
 from shardgrade.classroom import (
     archives,
-    downloads,
     lateness,
+    platform_names,
     receipts,
     resubmissions,
     tables,
@@ -23,7 +23,7 @@ from shardgrade.classroom import (
 )
 from shardgrade.classroom.archives import Entry
 from shardgrade.classroom.course import Course
-from shardgrade.classroom.downloads import Label
+from shardgrade.classroom.platform_names import Label
 from shardgrade.classroom.receipts import Receipt
 from shardgrade.classroom.roster import Directory
 from shardgrade.submission import MAX_FILE_BYTES
@@ -43,8 +43,8 @@ class Attempt:
     lessons: list[str | None] = field(default_factory=list)  # of each notebook, where it shows
 
 
-class _Recogniser:
-    """Which lesson a notebook is, by the names of its test cells, without parsing it."""
+class _LessonDetector:
+    """Finds a notebook's lesson from the names in its test cells, without parsing it."""
 
     def __init__(self, course: Course, lesson: str) -> None:
         self.lesson, self._own = lesson, self._marks(course.released(lesson))
@@ -68,7 +68,7 @@ class _Recogniser:
 
 
 def _is_instructors_time(label: Label, entry: Entry) -> bool:
-    """A timestamp.txt as nbgrader leaves it. One inside a student's zip is not trusted."""
+    """Whether it is nbgrader's timestamp.txt. One inside a student's own zip is not trusted."""
     in_own_zip = f"{label.student}.zip".lower() in map(str.lower, entry.path.parts)
     return label.name == receipts.TIMESTAMP and label.source == receipts.FOLDER and not in_own_zip
 
@@ -78,10 +78,10 @@ def _unpack(
     files: list[tuple[Label, Entry]],
     draft: Path,
     course: Course,
-    recognise: _Recogniser,
-    tell: Tell,
+    detect_lesson: _LessonDetector,
+    notify: Tell,
 ) -> Attempt:
-    """`files` are those of one attempt."""
+    """Write the files of one attempt to the folder `draft`, and make its receipt."""
     draft.mkdir()
     first = max((label for label, _ in files), key=lambda l: int(l.origin.get("canvas_file", 0)))
     name = first.origin.get("canvas_file") or str(first.attempt or "")
@@ -97,7 +97,7 @@ def _unpack(
         if not is_time and not label.name.lower().endswith(_NOTEBOOKS):
             is_zip = label.name.lower().endswith(".zip")
             why = "could not be opened: unpack it" if is_zip else "is not a notebook"
-            tell(f"Not imported: {shown} {why}.")
+            notify(f"Not imported: {shown} {why}.")
             continue
         try:
             if entry.size > MAX_FILE_BYTES:
@@ -108,14 +108,14 @@ def _unpack(
                 continue
         except (ValueError, InputError, *archives.UNPACKING_ERRORS) as error:
             receipt.flags.append(f"{label.name} could not be read: {error}")
-            tell(f"Not imported: {shown} could not be read: {error}")
+            notify(f"Not imported: {shown} could not be read: {error}")
             continue
         stem = re.sub(r"[^\w ().-]", "_", re.sub(r"(?i)\.ipynb.*", "", label.name)).lstrip(".")[:60]
         while (path := draft / f"{stem}.ipynb").exists() or not stem:
             stem += "_"
         path.write_bytes(raw)
         os.utime(path, (entry.modified, entry.modified))  # of equal notebooks, the newest is graded
-        upload.lessons.append(recognise(raw))
+        upload.lessons.append(detect_lesson(raw))
     return upload
 
 
@@ -139,7 +139,7 @@ def _take_files(
     source: Path,
     directory: Directory,
     sheet: timesheet.Timesheet,
-    tell: Tell,
+    notify: Tell,
 ) -> list[str]:
     by_attempt: dict[tuple[str, datetime], list[tuple[Label, Entry]]] = defaultdict(list)
     with (
@@ -147,16 +147,18 @@ def _take_files(
         tempfile.TemporaryDirectory(dir=course.root) as drafts,
     ):
         for entry in entries:
-            label = downloads.label(entry.path, course, directory, sheet.participants)
+            label = platform_names.label(entry.path, course, directory, sheet.participants)
             if label.student is None:
-                tell(f"Not imported: {str(entry.path)!r} fits no one student on the roster.")
+                notify(f"Not imported: {str(entry.path)!r} fits no one student on the roster.")
             elif label.student in course.dropped:
-                tell(f"Not imported: {str(entry.path)!r} is by {label.student}, who was dropped.")
+                notify(f"Not imported: {str(entry.path)!r} is by {label.student}, who was dropped.")
             else:
                 by_attempt[label.student, label.attempt or datetime.max].append((label, entry))
-        recognise = _Recogniser(course, lesson)
+        detect_lesson = _LessonDetector(course, lesson)
         uploads = [
-            _unpack(key[0], by_attempt[key], Path(drafts, str(number)), course, recognise, tell)
+            _unpack(
+                key[0], by_attempt[key], Path(drafts, str(number)), course, detect_lesson, notify
+            )
             for number, key in enumerate(sorted(by_attempt))
         ]
         latest = {upload.student: upload for upload in uploads}
@@ -165,34 +167,34 @@ def _take_files(
             latest[student].receipt.set_time(sheet.times[student], confirmed=True)
         for upload in uploads:
             if other := _other_lesson(upload, lesson):
-                tell(f"{upload.student} handed in a notebook of {other}.")
+                notify(f"{upload.student} handed in a notebook of {other}.")
             for note in resubmissions.offer(course, lesson, upload.student, upload.receipt):
-                tell(note)
+                notify(note)
     return list(latest)
 
 
 def _described_by(course: Course, lesson: str, student: str) -> Receipt:
-    """A platform lists the time of the latest submission, which may be one that is waiting."""
+    """Return the submission that a platform's time refers to: the latest, even if it is pending."""
     history = receipts.history(course, lesson, student)
     counted = course.submitted(lesson, student)
     return [receipt for receipt in history if receipt.waits or receipt.folder == counted][-1]
 
 
-def take_in(
+def import_submissions(
     course: Course,
     lesson: str,
     source: Path | None,
     times_file: Path | None,
-    hints: tables.Hints,
+    options: tables.ReadOptions,
     order: times.Order = None,
 ) -> None:
-    """Without a `source`, the times are for the submissions that are here."""
+    """Import `source`. Without one, apply the times to the submissions already imported."""
     directory = Directory(course.students())
     sheet = timesheet.Timesheet()
     if times_file:
-        sheet = timesheet.read(times_file, course, directory, hints, order)
+        sheet = timesheet.read(times_file, course, directory, options, order)
     if source:
-        students = _take_files(course, lesson, source, directory, sheet, hints.tell)
+        students = _take_files(course, lesson, source, directory, sheet, options.notify)
     else:
         students = [student for student in course.submitters(lesson) if student in sheet.times]
         for student in students:
@@ -200,13 +202,15 @@ def take_in(
             receipt.set_time(sheet.times[student], confirmed=True)
             receipt.save()
     for student in sorted(sheet.times.keys() - set(students)):
-        hints.tell(f"{times_file}: the time of {student} is not used, since it comes with no file.")
+        options.notify(
+            f"{times_file}: the time of {student} is not used, since it comes with no file."
+        )
     if untimed := lateness.unknown(course, lesson):
         more = f" and {len(untimed) - 20} more" if len(untimed) > 20 else ""
-        hints.tell(
+        options.notify(
             f"The late penalty needs the times of {', '.join(untimed[:20])}{more}, so their marks "
             f"wait. Give the times with --times, or see shardgrade decide {lesson}."
         )
     sheet.keep_worksheet(course, lesson)
     if any(course.root.glob(f"autograded/*/{lesson}")):
-        lateness.settle_all(course, [lesson])
+        lateness.update_all(course, [lesson])

@@ -1,4 +1,4 @@
-"""Ctrl-C. nbgrader catches it and reports a failed submission, and Python tells no other thread."""
+"""Handling Ctrl-C. nbgrader catches it as a failed submission, and other threads never see it."""
 
 import signal
 import threading
@@ -21,7 +21,7 @@ def _note(*_: object) -> None:
 
 @contextmanager
 def remembered() -> Iterator[None]:
-    """Ctrl-C in this block ends it with `KeyboardInterrupt`, whatever catches the first one."""
+    """Make Ctrl-C end this block with `KeyboardInterrupt`, even if nbgrader catches it."""
     if threading.current_thread() is not threading.main_thread():  # it gets no signals
         yield
         return

@@ -1,4 +1,4 @@
-"""How late a submission is, from the facts: its time, the due date and any extension."""
+"""How late a submission is, from its time, the due date and any extension."""
 
 import math
 from collections.abc import Iterable
@@ -16,12 +16,12 @@ COPYING_TAKES = timedelta(minutes=1)
 
 
 class Lateness(NamedTuple):
-    days: int | None  # None if the facts do not tell
-    doubt: str = ""  # why they do not
+    days: int | None  # None if it cannot be determined
+    doubt: str = ""  # why it cannot
 
 
 def changed_after_claim(receipt: Receipt) -> datetime | None:
-    """When its files in the exchange last changed, if that was after the time that it claims."""
+    """Return when the files in the exchange last changed, if that is after their claimed time."""
     if receipt.source != receipts.EXCHANGE or receipt.time_is_confirmed or not receipt.time:
         return None
     return receipt.file_date if receipt.file_date > receipt.time + COPYING_TAKES else None
@@ -55,7 +55,7 @@ def of(course: Course, lesson: str, student: str, receipt: Receipt) -> Lateness:
 
 
 def unknown(course: Course, lesson: str) -> list[str]:
-    """The students whose late penalty cannot be worked out."""
+    """Return the students whose late penalty cannot be computed."""
     found = []
     for student in course.submitters(lesson) if course.late_penalty else ():
         with suppress(InputError):  # a damaged time is that row's status in `export`
@@ -64,7 +64,7 @@ def unknown(course: Course, lesson: str) -> list[str]:
     return found
 
 
-def settle(course: Course, lesson: str, submitted: Any) -> None:
+def update(course: Course, lesson: str, submitted: Any) -> None:
     """Bring a gradebook submission's time, extension and penalty up to date."""
     extended, due = course.extensions.get(lesson, {}), submitted.assignment.duedate
     if not (receipt := receipts.counted(course, lesson, submitted.student_id)):
@@ -79,12 +79,12 @@ def settle(course: Course, lesson: str, submitted: Any) -> None:
         notebook.late_submission_penalty = share * notebook.max_score if share else None
 
 
-def settle_all(course: Course, lessons: Iterable[str]) -> None:
-    """For Formgrader, which reads only the gradebook."""
+def update_all(course: Course, lessons: Iterable[str]) -> None:
+    """Update every submission of these lessons, because Formgrader reads only the gradebook."""
     with course.gradebook() as gradebook:
         for lesson in lessons:
             for submitted in gradebook.find_assignment(lesson).submissions:
                 if course.autograded(lesson, submitted.student_id).exists():
                     with suppress(InputError):  # a damaged time is that row's status in `export`
-                        settle(course, lesson, submitted)
+                        update(course, lesson, submitted)
         gradebook.db.commit()

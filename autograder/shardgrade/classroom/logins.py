@@ -1,4 +1,4 @@
-"""Who may use the Hub. It reads the class as it now stands, so no change needs a restart."""
+"""Who may log in to the Hub. It rereads the class list, so changes need no restart."""
 
 import json
 from pathlib import Path

@@ -1,11 +1,11 @@
-"""A student's mark for a lesson, as the facts now stand. Exports and feedback come from here."""
+"""Computing each student's current mark for a lesson. Exports and feedback use these marks."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from nbgrader.api import MissingEntry
 
-from shardgrade.classroom import handmarks, lateness, receipts, results
+from shardgrade.classroom import lateness, manual_marks, receipts, results
 from shardgrade.classroom.course import Course
 from shardgrade.classroom.roster import Student
 from shardlab.errors import InputError
@@ -18,7 +18,7 @@ TO_DECIDE = "waits for a decision"
 
 @dataclass(frozen=True)
 class Mark:
-    """For one exercise or written answer."""
+    """The mark for one exercise or written answer."""
 
     cell: str  # the `grade_id`
     score: float | None  # None while it waits for a person
@@ -31,15 +31,15 @@ class Mark:
 
 
 @dataclass(frozen=True)
-class Standing:
-    """One student's one lesson. Without a `score` there is a reason in `status`."""
+class LessonMark:
+    """One student's mark for one lesson. If there is no `score`, `status` says why."""
 
     student: Student
     lesson: str
     max_score: float
     status: str
     score: float | None = None
-    days_late: int | None = 0  # None if the facts do not tell
+    days_late: int | None = 0  # None if it cannot be determined
     penalty: float = 0.0
     marks: tuple[Mark, ...] = ()
     result: results.Result | None = None
@@ -62,12 +62,12 @@ def waits(grade: Any) -> bool:
 def entered(
     course: Course, gradebook: Any, lesson: str, student: str, result: results.Result
 ) -> Any:
-    """The gradebook's submission, if it has this result: a grader may have been stopped between."""
+    """Return the gradebook's submission if it has this result. Grading may have been stopped."""
     try:
         submitted = gradebook.find_submission(lesson, student)
     except MissingEntry:
         return None
-    ledger = handmarks.load(course, lesson, student)
+    ledger = manual_marks.load(course, lesson, student)
     automatic = {grade.name: grade.auto_score for grade in submitted.notebooks[0].grades}
     has_scores = all(
         automatic.get(f"{name}_check") == (report.score if report.judged else None)
@@ -79,7 +79,7 @@ def entered(
 
 
 def _open_holds(result: results.Result, notebook: Any, accepted: list[str]) -> list[str]:
-    """A hold ends once it is accepted, or its question has full marks or a mark by hand."""
+    """Return the holds that remain. Acceptance, full marks or a manual mark clears a hold."""
     unsettled = {
         grade.name.removesuffix("_check")
         for grade in notebook.grades
@@ -92,24 +92,24 @@ def _open_holds(result: results.Result, notebook: Any, accepted: list[str]) -> l
     ]
 
 
-def _row(course: Course, gradebook: Any, about: tuple[Student, str, float]) -> Standing:
-    whose = course, about[1], about[0].id
-    if not (receipt := receipts.counted(*whose)):
-        return Standing(*about, NOT_SUBMITTED)
-    flags, late = list(receipt.flags), lateness.of(*whose, receipt)
-    to_decide = [other.waits for other in receipts.history(*whose) if other.waits]
+def _row(course: Course, gradebook: Any, about: tuple[Student, str, float]) -> LessonMark:
+    context = course, about[1], about[0].id
+    if not (receipt := receipts.counted(*context)):
+        return LessonMark(*about, NOT_SUBMITTED)
+    flags, late = list(receipt.flags), lateness.of(*context, receipt)
+    to_decide = [other.waits for other in receipts.history(*context) if other.waits]
     if late.doubt and course.late_penalty:
         to_decide.append(late.doubt)
     elif late.doubt and (receipt.time or receipt.late):
         flags.append(late.doubt)
-    result = results.current(*whose)
+    result = results.current(*context)
     is_graded = result and result.status == results.GRADED
-    submitted = result and is_graded and entered(course, gradebook, *whose[1:], result)
+    submitted = result and is_graded and entered(course, gradebook, *context[1:], result)
     if not (result and submitted):
         status = result.status if result and not is_graded else NOT_GRADED
-        return Standing(*about, status, None, late.days, flags=(*flags,), to_decide=(*to_decide,))
+        return LessonMark(*about, status, None, late.days, flags=(*flags,), to_decide=(*to_decide,))
 
-    lateness.settle(course, about[1], submitted)
+    lateness.update(course, about[1], submitted)
     notebook = submitted.notebooks[0]
     to_decide += _open_holds(result, notebook, receipt.accepted)
     comments = {comment.name: comment.comment or "" for comment in notebook.comments}
@@ -128,17 +128,17 @@ def _row(course: Course, gradebook: Any, about: tuple[Student, str, float]) -> S
         status = UNDECIDED
     if to_decide:
         status = f"{TO_DECIDE}: {'; '.join(to_decide)}"
-    ledger = handmarks.load(*whose) or handmarks.Ledger()
+    ledger = manual_marks.load(*context) or manual_marks.Ledger()
     flags += [*result.flags, *filter(None, (ledger.earlier(mark.name) for mark in waiting))]
     penalty = float(notebook.late_submission_penalty or 0)
     score = max(0.0, sum(mark.score or 0 for mark in marks) - penalty)
-    return Standing(
+    return LessonMark(
         *about, status, score, late.days, penalty, marks, result, (*flags,), (*to_decide,)
     )
 
 
-def standing(course: Course, lesson: str, only: str | None = None) -> list[Standing]:
-    """A row for each student who is not dropped. What is wrong with one is that row's status."""
+def for_lesson(course: Course, lesson: str, only: str | None = None) -> list[LessonMark]:
+    """Return a row for each student who is not dropped. An error in a row becomes its status."""
     rows = []
     with course.gradebook() as gradebook:
         students = {student.id: student for student in course.students()}
@@ -149,6 +149,6 @@ def standing(course: Course, lesson: str, only: str | None = None) -> list[Stand
             try:
                 rows.append(_row(course, gradebook, about))
             except (InputError, OSError, ValueError, TypeError) as error:
-                rows.append(Standing(*about, f"cannot be graded: {error}"))
+                rows.append(LessonMark(*about, f"cannot be graded: {error}"))
         gradebook.db.commit()
     return rows

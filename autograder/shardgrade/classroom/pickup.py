@@ -1,9 +1,9 @@
-"""How a student on the Hub gets their own paper through the exchange, and nobody else's.
+"""Giving each student on the Hub their own exam paper through the exchange, and no other.
 
-The instructor's account cannot make a file that only one student can read. So each paper lies under
-a name that cannot be guessed, in a folder that cannot be listed, as nbgrader's feedback does. The
-name comes from the student's ticket, which `shardgrade hub` gives to their account alone, and from
-the exam's cover, which is in the exchange only while the exam is released.
+The instructor's account cannot create a file that only one student can read. So each paper has a
+name that cannot be guessed, in a folder that cannot be listed, as nbgrader's feedback does. The
+name is a hash of the student's ticket and the exam's cover. `shardgrade hub` gives a ticket only to
+its student's account, and the cover is in the exchange only while the exam is released.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ from shardgrade.learner.folder import is_exam
 
 
 def place(in_exchange: Path, ticket: str, cover: bytes) -> Path:
-    """The folder of a paper. `in_exchange` is the course's own folder there."""
+    """Return the folder of a paper. `in_exchange` is the course's folder in the exchange."""
     return in_exchange / "papers" / hashlib.sha256(ticket.encode() + cover).hexdigest()
 
 

@@ -1,8 +1,7 @@
-"""Our parts inside nbgrader. Its commands, Formgrader's buttons and ours all run through them."""
+"""Our plugins for nbgrader. Its commands, Formgrader's buttons and our commands all use them."""
 
 import json
 import re
-from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +14,20 @@ from nbgrader.converters.base import NbGraderException
 from shardgrade import build, markup, navigation
 from shardgrade.catalogue import load_local
 from shardgrade.classroom import (
-    editions,
     exchange,
     feedback,
     formgrader,
-    handmarks,
     lateness,
-    prose,
+    manual_marks,
+    nbgrader_export,
+    releases,
     results,
-    stock_export,
+    safe_markdown,
 )
-from shardgrade.classroom.bridge import whose
 from shardgrade.classroom.course import Course
+from shardgrade.classroom.nbgrader_api import context_of
 from shardgrade.classroom.opening import open_course
+from shardgrade.templates import macros
 from shardlab.errors import InputError
 
 Resources = dict[str, Any]
@@ -42,20 +42,20 @@ def configure(config: Any, root: Path) -> None:
     config.ExchangeFactory.release_assignment = exchange.ReleaseWithPapers
     config.ExchangeFactory.release_feedback = exchange.ReleaseFeedback
     config.ClearSolutions.update(build.STUBS)
-    config.GenerateAssignment.preprocessors = [SetPoints, *build.REMOVING_ANSWERS, Stamp, SaveCells]
+    config.GenerateAssignment.preprocessors = [SetPoints, *build.RELEASE_STEPS, Stamp, SaveCells]
     config.Autograde.exporter_class = Rebuild
     config.Autograde.pre_convert_hook = _one_notebook
     config.Autograde.sanitize_preprocessors = []
     config.Autograde.autograde_preprocessors = [RunChecks, SaveAutoGrades, LatePenalty]
     config.GenerateFeedback.exporter_class = feedback.Page
     config.GenerateFeedback.preprocessors = []
-    config.ExportApp.plugin_class = stock_export.FinalMarks
+    config.ExportApp.plugin_class = nbgrader_export.FinalMarks
     formgrader.adapt()
 
 
 class SetPoints(stock.NbGraderPreprocessor):
     def preprocess(self, nb: Any, resources: Resources) -> tuple[Any, Resources]:
-        course, lesson, _ = whose(resources)
+        course, lesson, _ = context_of(resources)
         load_local(course.root / "source" / lesson)
         if not course.is_exam(lesson):  # whose cover has the points of its problems
             build.set_points(nb)
@@ -63,17 +63,17 @@ class SetPoints(stock.NbGraderPreprocessor):
 
 
 class Stamp(stock.NbGraderPreprocessor):
-    """Lets the start page and the grader see that a student's copy is of an earlier release."""
+    """Adds a release id, so that the start page and the grader can recognize an older copy."""
 
     def preprocess(self, nb: Any, resources: Resources) -> tuple[Any, Resources]:
-        course, lesson, _ = whose(resources)
+        course, lesson, _ = context_of(resources)
         if not course.is_exam(lesson):
-            editions.stamp(nb, course.root / "source" / lesson)
+            releases.stamp(nb, course.root / "source" / lesson)
         return nb, resources
 
 
 class SaveCells(stock.SaveCells):
-    """nbgrader's refuses to add or remove a graded cell once there are submissions."""
+    """Unlike nbgrader's, this can add or remove a graded cell after students have submitted."""
 
     def _create_notebook(self, nb: Any) -> None:
         book, where = self.gradebook, (self.notebook_id, self.assignment_id)
@@ -102,13 +102,13 @@ class SaveCells(stock.SaveCells):
 
 
 def _one_notebook(assignment: str, student: str, notebooks: list[str]) -> None:
-    """Whatever the files are called, nbgrader is to grade one notebook, under the lesson's name."""
+    """Make nbgrader grade one notebook with the lesson's name, whatever the files are called."""
     folder = Path(notebooks[0]).parent
     notebooks[:] = [str(folder / f"{assignment}.ipynb")]
 
 
 def clear_scores(course: Course, lesson: str, student: str) -> None:
-    """No automatic score from an earlier grading may stand in for one that cannot be given."""
+    """Remove the automatic scores, so that old ones do not remain if grading fails."""
     with course.gradebook() as gradebook:
         try:
             notebook = gradebook.find_submission_notebook(lesson, lesson, student)
@@ -121,7 +121,7 @@ def clear_scores(course: Course, lesson: str, student: str) -> None:
 
 
 def _rubrics(course: Course, lesson: str) -> dict[str, str]:
-    """What the source's written answers hold. One from an installed package has only stubs."""
+    """Return the rubric of each written question. An installed package has none, only stubs."""
     found = {}
     for folder in course.root / "solutions", course.root / "source" / lesson:
         path = folder / f"{lesson}.ipynb"
@@ -134,9 +134,9 @@ def _rubrics(course: Course, lesson: str) -> dict[str, str]:
 
 
 def _for_marking(
-    notebook: Any, given: set[str], rubrics: dict[str, str], ledger: handmarks.Ledger
+    notebook: Any, given: set[str], rubrics: dict[str, str], ledger: manual_marks.Ledger
 ) -> list[Any]:
-    """The cells, with the student's prose made safe, and notes that only Formgrader shows."""
+    """Return the cells with the student's Markdown sanitized, plus notes for the marker only."""
     no_rubric = (
         "No rubric: give `shardgrade init` a checkout's `--solutions`, and `grade --regrade`."
     )
@@ -145,23 +145,24 @@ def _for_marking(
         if cell.get("id") in (navigation.TOP, navigation.END):
             continue
         if cell["cell_type"] == "markdown" and cell["source"] not in given:
-            cell["source"] = prose.as_html(cell["source"], cell.pop("attachments", {}))
+            cell["source"] = safe_markdown.as_html(cell["source"], cell.pop("attachments", {}))
         elif cell["cell_type"] == "markdown":
             cell["source"] = navigation.without_links(cell["source"])
-        name = markup.grade_id(cell)
-        html = f"<p><b>{escape(earlier)}</b></p>" if (earlier := ledger.earlier(name)) else ""
+        cells.append(cell)
+        name, rubric = markup.grade_id(cell), ""
         if markup.is_written(cell):
-            html += prose.as_html(rubrics.get(name, no_rubric), {})
-        notes = [feedback.note(html, f"marking-{number}", (feedback.FOR_MARKERS,))] if html else []
-        cells += [cell, *notes]
+            rubric = safe_markdown.as_html(rubrics.get(name, no_rubric), {})
+        if rubric or ledger.earlier(name):
+            html = macros("feedback").for_markers(ledger.earlier(name), rubric)
+            cells.append(feedback.note(html, f"marking-{number}", (feedback.FOR_MARKERS,)))
     return cells
 
 
 class Rebuild(NotebookExporter):
-    """Reads a submission as `shardgrade.submission` does. The files handed in are not touched."""
+    """Reads a submission with `shardgrade.submission`. The submitted files are not changed."""
 
     def from_filename(self, filename: str, resources: Any = None, **options: Any) -> Any:
-        course, lesson, student = whose(resources)
+        course, lesson, student = context_of(resources)
         if Path(filename).parent != course.submitted(lesson, student):
             return super().from_filename(filename, resources, **options)
         is_unchanged = results.current(course, lesson, student) is not None
@@ -172,28 +173,25 @@ class Rebuild(NotebookExporter):
             raise NbGraderException(str(error)) from None
         if result.status != results.GRADED:
             raise NbGraderException(f"{student}'s {lesson} {result.status}")
-        handed_in = results.read_submission(course, lesson, student)
-        notebook, given = handed_in.rebuilt(), set(map(markup.source, handed_in.released["cells"]))
-        answers = handmarks.fingerprints(notebook)
-        if is_unchanged and not handmarks.load(course, lesson, student):
+        work = results.read_submission(course, lesson, student)
+        notebook, given = work.rebuilt(), set(map(markup.source, work.released["cells"]))
+        answers = manual_marks.fingerprints(notebook)
+        if is_unchanged and not manual_marks.load(course, lesson, student):
             # Format 1 has no ledger, and nbgrader has removed the notebook that was marked.
-            handmarks.save(course, lesson, student, handmarks.Ledger(answers))
-        ledger = handmarks.follow(course, lesson, student, answers)
+            manual_marks.save(course, lesson, student, manual_marks.Ledger(answers))
+        ledger = manual_marks.follow(course, lesson, student, answers)
         notebook["cells"] = _for_marking(notebook, given, _rubrics(course, lesson), ledger)
         if result.repairs:
-            listed = "".join(
-                f"<li>{escape(' '.join(text.split()))}</li>" for text in result.repairs
-            )
-            html = f'<b>Repairs made before grading</b><ul class="tex2jax_ignore">{listed}</ul>'
+            html = macros("feedback").repairs(result.repairs)
             notebook["cells"].insert(0, feedback.note(html, "repairs"))
         return self.from_notebook_node(nbformat.reads(json.dumps(notebook), 4), resources)
 
 
 class RunChecks(stock.NbGraderPreprocessor):
-    """In place of the kernel: each test cell gets its report, whose plain text is the score."""
+    """Replaces execution: a test cell's output is its report, whose plain text is the score."""
 
     def preprocess(self, nb: Any, resources: Resources) -> tuple[Any, Resources]:
-        reports = results.ensure(*whose(resources)).reports
+        reports = results.ensure(*context_of(resources)).reports
         for cell in filter(markup.is_test, nb.cells):
             report = reports[markup.exercise_of(cell)]
             data = {"text/plain": repr(report.score), "text/html": report.html()}
@@ -202,12 +200,12 @@ class RunChecks(stock.NbGraderPreprocessor):
 
 
 class SaveAutoGrades(stock.NbGraderPreprocessor):
-    """nbgrader's would put work that was marked by hand back on the list to be marked."""
+    """Unlike nbgrader's, this does not reopen an answer that was already marked by hand."""
 
     def preprocess(self, nb: Any, resources: Resources) -> tuple[Any, Resources]:
-        course, lesson, student = whose(resources)
+        course, lesson, student = context_of(resources)
         result = results.ensure(course, lesson, student)
-        ledger = handmarks.load(course, lesson, student) or handmarks.Ledger()
+        ledger = manual_marks.load(course, lesson, student) or manual_marks.Ledger()
         scores = {f"{n}_check": r.score if r.judged else None for n, r in result.reports.items()}
         answers = (cell for cell in nb.cells if markup.is_answer(cell) or markup.is_written(cell))
         is_blank = {markup.grade_id(cell): markup.is_as_released(cell) for cell in answers}
@@ -223,16 +221,16 @@ class SaveAutoGrades(stock.NbGraderPreprocessor):
                 grade.needs_manual_grade = grade.manual_score is None and is_open
             gradebook.db.commit()
         ledger.entered = result.stamp
-        handmarks.save(course, lesson, student, ledger)
+        manual_marks.save(course, lesson, student, ledger)
         return nb, resources
 
 
 class LatePenalty(stock.NbGraderPreprocessor):
-    """A share of the lesson's points, so that marks given later by hand do not change it."""
+    """Deducts a share of the lesson's maximum, so that later manual marks do not change it."""
 
     def preprocess(self, nb: Any, resources: Resources) -> tuple[Any, Resources]:
-        course, lesson, student = whose(resources)
+        course, lesson, student = context_of(resources)
         with course.gradebook() as gradebook:
-            lateness.settle(course, lesson, gradebook.find_submission(lesson, student))
+            lateness.update(course, lesson, gradebook.find_submission(lesson, student))
             gradebook.db.commit()
         return nb, resources

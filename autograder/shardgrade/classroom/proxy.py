@@ -1,4 +1,4 @@
-"""The Hub's proxy. JupyterHub would take any program that answers on its port for the proxy."""
+"""The Hub's proxy, with a test that its port is free. JupyterHub would trust any program there."""
 
 import socket
 import sys

@@ -1,15 +1,16 @@
-"""Each submission that a student has handed in, with the facts about how and when it arrived.
+"""Storing a student's submissions, each with a receipt that says how and when it arrived.
 
 The submission that counts is in `submitted/STUDENT/LESSON/`, where nbgrader looks for it. The
-others are in `superseded/STUDENT/LESSON/NUMBER/`. Each has its notebooks and a `receipt.json`.
+others are in `superseded/STUDENT/LESSON/NUMBER/`. None is ever deleted.
 """
 
 import json
+import shutil
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from pathlib import Path
 
-from shardgrade.classroom import times
+from shardgrade.classroom import manual_marks, times
 from shardgrade.classroom.course import Course
 from shardgrade.classroom.files import write_atomically
 
@@ -20,11 +21,11 @@ EXCHANGE, FOLDER, CANVAS = "the exchange", "a folder", "Canvas"  # some of the s
 
 @dataclass
 class Receipt:
-    """All times are in UTC."""
+    """The contents of a submission's `receipt.json`. All times are in UTC."""
 
     folder: Path
     source: str = FOLDER
-    name: str = ""  # by which its source knows this attempt, if the source tells attempts apart
+    name: str = ""  # the source's id for this attempt, if it has one
     number: int = 1  # in the order of import
     imported: datetime = field(default_factory=lambda: times.now())
     # The date of its newest file. In the exchange this is the ctime, which a student cannot set.
@@ -34,11 +35,11 @@ class Receipt:
     origin: dict[str, str] = field(default_factory=dict)  # the platform's numbers, for feedback
     flags: list[str] = field(default_factory=list)  # for the instructor to look at
     waits: str = ""  # why the instructor must decide whether this submission counts
-    accepted: list[str] = field(default_factory=list)  # reasons to wait that they have overruled
+    accepted: list[str] = field(default_factory=list)  # holds that the instructor has accepted
 
     @property
     def time(self) -> datetime | None:
-        """When it was handed in, by the word of its source or of the instructor."""
+        """When it was handed in, according to its source or the instructor."""
         path = self.folder / TIMESTAMP
         return times.parse(path.read_text(errors="replace"), "UTC") if path.exists() else None
 
@@ -57,7 +58,7 @@ class Receipt:
 
 
 def load(folder: Path, number: int) -> Receipt:
-    """A folder that was put there by hand has no receipt yet, and gets that `number`."""
+    """Read a folder's receipt. A folder that was copied in by hand has none, and gets `number`."""
     if not (folder / RECEIPT).exists():
         dates = [times.from_epoch(path.lstat().st_mtime) for path in folder.glob("*.ipynb")]
         imported = times.from_epoch(folder.stat().st_mtime)
@@ -68,13 +69,17 @@ def load(folder: Path, number: int) -> Receipt:
     return Receipt(folder, **fields)
 
 
-def shelf(course: Course, lesson: str, student: str) -> Path:
+def superseded_folder(course: Course, lesson: str, student: str) -> Path:
     return course.root / "superseded" / student / lesson
 
 
 def others(course: Course, lesson: str, student: str) -> list[Receipt]:
-    """The student's submissions that do not count."""
-    folders = (path for path in shelf(course, lesson, student).glob("*") if path.name.isdecimal())
+    """Return the student's submissions that do not count."""
+    folders = (
+        path
+        for path in superseded_folder(course, lesson, student).glob("*")
+        if path.name.isdecimal()
+    )
     return [load(folder, int(folder.name)) for folder in folders]
 
 
@@ -87,6 +92,34 @@ def counted(course: Course, lesson: str, student: str) -> Receipt | None:
 
 
 def history(course: Course, lesson: str, student: str) -> list[Receipt]:
-    """All of the student's submissions, in the order of import."""
+    """Return all of the student's submissions, in the order of import."""
     found = [*others(course, lesson, student), *filter(None, [counted(course, lesson, student)])]
     return sorted(found, key=lambda receipt: receipt.number)
+
+
+def withdraw(course: Course, lesson: str, student: str) -> None:
+    """Delete the outdated graded notebook and feedback, so that nobody marks or posts them."""
+    manual_marks.remember(course, lesson, student)
+    for step in "autograded", "feedback":
+        shutil.rmtree(course.root / step / student / lesson, ignore_errors=True)
+
+
+def _move(receipt: Receipt, target: Path) -> None:
+    receipt.save()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    receipt.folder = receipt.folder.rename(target)
+
+
+def set_aside(course: Course, lesson: str, student: str, receipt: Receipt) -> None:
+    """Move a submission that does not count to `superseded/`."""
+    _move(receipt, superseded_folder(course, lesson, student) / str(receipt.number))
+
+
+def make_count(course: Course, lesson: str, student: str, receipt: Receipt) -> None:
+    """Put a submission in `submitted/`, and set aside the one that is there."""
+    if receipt.folder == course.submitted(lesson, student):
+        return receipt.save()
+    if earlier := counted(course, lesson, student):
+        withdraw(course, lesson, student)
+        set_aside(course, lesson, student, earlier)
+    _move(receipt, course.submitted(lesson, student))

@@ -1,8 +1,8 @@
-"""Which of a student's submissions counts. Every way of importing one goes through `offer`.
+"""Deciding which of a student's submissions counts. Every import goes through `offer`.
 
-A new submission replaces the one that counts only if it is known to be newer, has every answer that
-the earlier one has, and is not an exam that came after the solutions. If it is known to be older,
-it is set aside. In every other case it is set aside too, and the mark waits for the instructor.
+A new submission replaces the current one only if it is known to be newer, has every answer that the
+current one has, and is not an exam handed in after the solutions went out. If it is known to be
+older, it is set aside. Otherwise it is set aside too, and the mark waits for the instructor.
 """
 
 import shutil
@@ -12,7 +12,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 from shardgrade import submission
-from shardgrade.classroom import exam_dates, lateness, receipts, shelving
+from shardgrade.classroom import exam_dates, lateness, receipts
 from shardgrade.classroom.course import Course
 from shardgrade.classroom.handouts import given_to
 from shardgrade.classroom.receipts import Receipt
@@ -23,7 +23,7 @@ SAME_DATE = timedelta(seconds=4)
 
 
 def answered(course: Course, lesson: str, student: str, receipt: Receipt) -> set[str]:
-    """The names of the questions that this submission answers."""
+    """Return the names of the questions that this submission answers."""
     try:
         work = submission.read_best(receipt.notebooks, {lesson: given_to(course, student, lesson)})
     except Ungradable:
@@ -37,14 +37,14 @@ def _has_same_files(one: Receipt, other: Receipt) -> bool:
 
 
 def _is_newer(new: Receipt, old: Receipt) -> bool | None:
-    """None if the facts do not tell."""
+    """Whether `new` was handed in after `old`, or None if that cannot be determined."""
     if new.time and old.time and new.time != old.time:
         return new.time > old.time
     if new.source == old.source == receipts.CANVAS and new.name != old.name:
         return int(new.name) > int(old.name)  # Canvas numbers files as they are uploaded
     if new.time and not old.time and min(new.time, new.file_date) > old.imported:
         return True
-    # What is left to go by is the date of the files. A platform gives them the download's date,
+    # Only the files' dates are left. A platform gives its files the date of the download,
     # which orders two of its own downloads, and says nothing about work that came another way.
     if new.source in (receipts.FOLDER, old.source) and new.file_date > old.file_date - SAME_DATE:
         return True
@@ -70,9 +70,9 @@ def _lost_answers(course: Course, lesson: str, student: str, new: Receipt, old: 
 
 
 def objection(course: Course, lesson: str, student: str, new: Receipt, old: Receipt) -> str:
-    """Why `new`, the newer submission, may not replace `old` without the instructor's word."""
-    whose = course, lesson, student
-    return _after_solutions(*whose, new) or _lost_answers(*whose, new, old)
+    """Return why the newer submission may not replace `old` automatically, or ""."""
+    context = course, lesson, student
+    return _after_solutions(*context, new) or _lost_answers(*context, new, old)
 
 
 def _is_same_attempt(new: Receipt, old: Receipt) -> bool:
@@ -80,7 +80,7 @@ def _is_same_attempt(new: Receipt, old: Receipt) -> bool:
 
 
 def _add_facts(known: Receipt, again: Receipt) -> None:
-    """The same attempt has come again, perhaps with more facts."""
+    """Update the receipt of an attempt that has been imported again, perhaps with more details."""
     if again.time and (again.time_is_confirmed or not known.time or not again.name):
         known.set_time(again.time, again.time_is_confirmed)
     if again.name and not known.name and known.time in (None, again.time):
@@ -102,7 +102,7 @@ def _may_be_a_return(new: Receipt, old: Receipt, current: Receipt) -> bool:
 
 
 def _end_waits_before(course: Course, lesson: str, student: str, new: Receipt) -> None:
-    """The student has followed a doubtful submission with a good one, so nothing is left to ask."""
+    """Clear the pending decisions on submissions that the accepted `new` one supersedes."""
     for other in receipts.others(course, lesson, student):
         if other.waits and other.number != new.number and _is_newer(new, other):
             other.waits = ""
@@ -110,16 +110,16 @@ def _end_waits_before(course: Course, lesson: str, student: str, new: Receipt) -
 
 
 def _offer(course: Course, lesson: str, student: str, new: Receipt, waits: str = "") -> str:
-    """Take in the submission in `new.folder`, and return a line for the instructor, or nothing.
+    """Import the submission in `new.folder`, and return a line for the instructor, or "".
 
-    With `waits`, the caller has a reason of its own why this one needs a decision.
+    `waits` is the caller's own reason, if any, why this submission needs a decision.
     """
-    whose = course, lesson, student
-    current, history = receipts.counted(*whose), receipts.history(*whose)
+    context = course, lesson, student
+    current, history = receipts.counted(*context), receipts.history(*context)
     new.number = max((receipt.number for receipt in history), default=0) + 1
     if current is None:
-        new.waits = _after_solutions(*whose, new)
-        shelving.make_count(*whose, new)
+        new.waits = _after_solutions(*context, new)
+        receipts.make_count(*context, new)
         return f"{student} waits: {new.waits}." if new.waits else ""
     if _is_same_attempt(new, current):
         _add_facts(current, new)
@@ -135,22 +135,22 @@ def _offer(course: Course, lesson: str, student: str, new: Receipt, waits: str =
     if is_newer is None:
         new.waits = waits or f"it is not known whether submission {new.number} is the newest"
     elif not is_newer:
-        new.waits = _lost_answers(*whose, current, new)
+        new.waits = _lost_answers(*context, current, new)
     elif not (is_repeat := _has_same_files(new, current)):
-        new.waits = objection(*whose, new, current)
+        new.waits = objection(*context, new, current)
     if not is_newer or new.waits:
-        shelving.set_aside(*whose, new)
+        receipts.set_aside(*context, new)
         if new.waits:
             return f"{student} waits: {new.waits}."
         return f"{student}: these files are older than submission {current.number}, which stays."
     # The same work, handed in again, keeps its earlier time.
-    (shelving.set_aside if is_repeat else shelving.make_count)(*whose, new)
-    _end_waits_before(*whose, new)
+    (receipts.set_aside if is_repeat else receipts.make_count)(*context, new)
+    _end_waits_before(*context, new)
     return "" if is_repeat else f"{student}: submission {new.number} replaces {current.number}."
 
 
-def _rivals(course: Course, lesson: str, student: str, new: Receipt) -> list[Path]:
-    """Its notebooks that have other answers than the best one, but are as complete and as new."""
+def _tied_notebooks(course: Course, lesson: str, student: str, new: Receipt) -> list[Path]:
+    """Return the notebooks that are as complete and as new as the best, but have other answers."""
     works = []
     for path in new.notebooks if len(new.notebooks) > 1 else ():
         with suppress(Ungradable):
@@ -166,12 +166,12 @@ def _rivals(course: Course, lesson: str, student: str, new: Receipt) -> list[Pat
 
 
 def offer(course: Course, lesson: str, student: str, new: Receipt) -> list[str]:
-    """Take in the files in `new.folder`, and return notes for the instructor.
+    """Import the files in `new.folder`, and return notes for the instructor.
 
-    A notebook that cannot be told from the best one becomes a submission of its own.
+    A notebook that ties with the best one becomes a separate submission.
     """
     offers = [(new, "")]
-    for path in _rivals(course, lesson, student, new):
+    for path in _tied_notebooks(course, lesson, student, new):
         folder = new.folder.with_name(f"{new.folder.name}-{len(offers)}")
         shutil.copytree(new.folder, folder, ignore=shutil.ignore_patterns("*.ipynb"))
         path.rename(folder / path.name)

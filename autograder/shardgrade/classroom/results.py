@@ -1,4 +1,4 @@
-"""A submission's verdicts, worked out in the sandbox and kept, so that grading can resume."""
+"""Grading a submission in the sandbox, and storing the result so that grading can resume."""
 
 import hashlib
 import json
@@ -13,11 +13,12 @@ import shardgrade
 import shardlab
 from shardgrade import submission
 from shardgrade.catalogue import LOCAL_EXERCISES, is_local, load_local
-from shardgrade.classroom import editions, exam_grading, exams, interrupts, sandbox
+from shardgrade.classroom import exam_grading, exams, interrupts, releases, sandbox
 from shardgrade.classroom.course import FORMAT, NO_SANDBOX, Course
 from shardgrade.classroom.files import write_atomically
 from shardgrade.classroom.handouts import given_to
-from shardgrade.grading import Examiner, Graded
+from shardgrade.classroom.receipts import Receipt
+from shardgrade.grading import Graded, Grader
 from shardgrade.report import NOT_ATTEMPTED, Report, Verdict
 from shardgrade.submission import Submission, Ungradable
 from shardlab.errors import InputError
@@ -33,7 +34,7 @@ _running: WeakSet[ForkServer] = WeakSet()
 
 @cache
 def _version_of_code() -> str:
-    """Of both packages: the checks rule by the referee, the simulator and the planner too."""
+    """Hash the source of both packages. Checks also use the referee, simulator and planner."""
     digest = hashlib.sha256()
     for package in shardgrade, shardlab:
         for path in sorted(Path(package.__path__[0]).rglob("*.py")):
@@ -43,12 +44,12 @@ def _version_of_code() -> str:
 
 @dataclass(frozen=True)
 class Result:
-    key: str  # of everything that the verdicts depend on
+    key: str  # a hash of everything that the verdicts depend on
     status: str
-    reports: dict[str, Report] = field(default_factory=dict)  # with nothing of the hidden cases
+    reports: dict[str, Report] = field(default_factory=dict)  # these reveal no hidden case
     repairs: list[str] = field(default_factory=list)
     flags: list[str] = field(default_factory=list)
-    code: str = field(default_factory=lambda: _version_of_code())  # that did the grading
+    code: str = field(default_factory=lambda: _version_of_code())  # a hash of the grader
     retry: bool = False  # the machine or a check may have failed, so `grade` tries again
     holds: dict[str, str] = field(default_factory=dict)  # as in `Graded`
 
@@ -58,7 +59,7 @@ class Result:
 
     @property
     def stamp(self) -> str:
-        """Identifies the result in a ledger, also in one that an earlier release wrote."""
+        """A hash that identifies this result in a ledger. It must stay the same across releases."""
         fields = asdict(self)
         del fields["holds"]  # the gradebook does not store them
         for report in fields["reports"].values():
@@ -71,13 +72,8 @@ def _path(course: Course, lesson: str, student: str) -> Path:
     return course.root / "results" / student / f"{lesson}.json"
 
 
-def _notebooks(course: Course, lesson: str, student: str) -> list[Path]:
-    folder = course.submitted(lesson, student)
-    return sorted(p for p in folder.glob("*.ipynb") if p.is_file() and not p.is_symlink())
-
-
 def read_submission(course: Course, lesson: str, student: str) -> Submission:
-    files = _notebooks(course, lesson, student)
+    files = Receipt(course.submitted(lesson, student)).notebooks
     return submission.read_best(files, {lesson: given_to(course, student, lesson)})
 
 
@@ -100,7 +96,9 @@ def _key(course: Course, lesson: str, student: str, code: str) -> str:
     digest = hashlib.sha256(bytes.fromhex(code))
     files = [course.root / "secret", course.root / "source" / lesson / LOCAL_EXERCISES]
     files += [_release_file(course, lesson), exams.key_of(course, lesson, student)]
-    for path in filter(Path.exists, [*files, *_notebooks(course, lesson, student)]):
+    for path in filter(
+        Path.exists, [*files, *Receipt(course.submitted(lesson, student)).notebooks]
+    ):
         with path.open("rb") as file:
             digest.update(os.fsencode(path.name) + hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
@@ -113,7 +111,7 @@ def _report(verdicts: list[Any], notes: list[str], **rest: Any) -> Report:
 
 
 def stored(course: Course, lesson: str, student: str) -> Result | None:
-    """The result of the last grading, even if something has changed since."""
+    """Return the result of the last grading, even if something has changed since."""
     try:
         fields = json.loads(_path(course, lesson, student).read_bytes())
         reports = {name: _report(**saved) for name, saved in fields["reports"].items()}
@@ -125,9 +123,9 @@ def stored(course: Course, lesson: str, student: str) -> Result | None:
 
 
 def current(course: Course, lesson: str, student: str) -> Result | None:
-    """The result of the last grading, unless the submission or the lesson has changed.
+    """Return the result of the last grading, unless the submission or the lesson has changed.
 
-    It outlives an upgrade, so that marks change only with `grade --regrade`.
+    An upgrade does not invalidate it, so marks change only with `grade --regrade`.
     """
     result = stored(course, lesson, student)
     if result and result.key == _key(course, lesson, student, result.code):
@@ -135,8 +133,8 @@ def current(course: Course, lesson: str, student: str) -> Result | None:
     return None
 
 
-def examiner(course: Course) -> Examiner:
-    """Every fork server that it starts is first confirmed, from inside, to be a sandbox."""
+def grader(course: Course) -> Grader:
+    """Return a `Grader` whose fork servers are sandboxed, and verified from the inside."""
 
     is_sandboxed = os.environ.get(NO_SANDBOX) != "1"
 
@@ -153,17 +151,17 @@ def examiner(course: Course) -> Examiner:
             raise
         return fork_server
 
-    return Examiner(start)
+    return Grader(start)
 
 
 def stop_all() -> None:
-    """End the answers that other threads are running."""
+    """Kill the answers that other threads are running."""
     for fork_server in list(_running):
         fork_server.kill()
 
 
 def _for_the_learner(hidden: Report, public: Report | None) -> Report:
-    """The marks of the hidden cases, explained by the public ones."""
+    """Keep the marks from the hidden cases, but show only the details from the public cases."""
     if not hidden.judged:  # the reason may show a hidden case, and is for the instructor
         return replace(hidden, notes=("This waits for your instructor.",))
     public = public or Report(hidden.exercise, hidden.max_score)
@@ -179,7 +177,7 @@ def _for_the_learner(hidden: Report, public: Report | None) -> Report:
 
 
 def _solution_fails(course: Course, lesson: str, exercise: str) -> bool:
-    """Whether the check refuses the lesson's own answer, where the course has that."""
+    """Whether the check fails the lesson's own solution, if the course has the solution."""
     source = course.root / "source" / lesson / f"{lesson}.ipynb"
     key = (
         course.root,
@@ -189,20 +187,20 @@ def _solution_fails(course: Course, lesson: str, exercise: str) -> bool:
     )
     if key not in _solutions:
         solved = submission.read(source, {lesson: course.released(lesson)})
-        with examiner(course) as judge:
-            report = judge.grade(solved, course.secret, only=exercise).reports[exercise]
+        with grader(course) as sandboxed:
+            report = sandboxed.grade(solved, course.secret, only=exercise).reports[exercise]
         _solutions[key] = bool(report.verdicts) and not report.passed
     return _solutions[key]
 
 
 def examine(course: Course, lesson: str, student: str, only: str | None = None) -> Graded:
-    """Judge a submission afresh, as a lesson or as a paper, and keep nothing."""
-    handed_in = read_submission(course, lesson, student)
-    with examiner(course) as judge:
+    """Grade a submission of a lesson or an exam, without storing anything."""
+    work = read_submission(course, lesson, student)
+    with grader(course) as sandboxed:
         if course.is_exam(lesson):
-            return exam_grading.grade(course, student, handed_in, judge, only)
-        graded = judge.grade(handed_in, course.secret, only=only)
-    unseen = editions.unseen_questions(handed_in)
+            return exam_grading.grade(course, student, work, sandboxed, only)
+        graded = sandboxed.grade(work, course.secret, only=only)
+    unseen = releases.unseen_questions(work)
     why = "the student's copy does not have {} as it is now released"
     return replace(graded, holds={name: why.format(name) for name in unseen})
 
@@ -232,9 +230,10 @@ def _grade(course: Course, lesson: str, student: str, key: str) -> Result:
 def ensure(
     course: Course, lesson: str, student: str, retry: bool = False, again: bool = False
 ) -> Result:
-    """The submission's result, graded in a sandbox of its own unless nothing has changed.
+    """Return the submission's current result, grading it in a new sandbox if there is none.
 
-    Whatever goes wrong with the submission is its status. `InputError` is about the course.
+    An error in the submission becomes the result's status. An error in the course raises
+    `InputError`.
     """
     result = current(course, lesson, student)
     if result and not (again or (retry and result.retry)):

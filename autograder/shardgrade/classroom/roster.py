@@ -1,4 +1,4 @@
-"""Who is in the class."""
+"""Reading the class roster, and looking students up."""
 
 import re
 from collections import defaultdict
@@ -27,7 +27,7 @@ _CANVAS_OWN_ROWS = ("Points Possible", "Student, Test")
 
 
 class Student(NamedTuple):
-    """The fields are those of nbgrader's gradebook."""
+    """A student, with the fields of nbgrader's gradebook."""
 
     id: str
     first_name: str = ""
@@ -37,7 +37,7 @@ class Student(NamedTuple):
 
 
 def _as_moodle_has_them(rows: list[list[str]]) -> tables.Places:
-    """Its list of participants, and its export of grades."""
+    """Find the columns by position, in Moodle's list of participants or its export of grades."""
     layouts: dict[int | None, tables.Places] = {
         2: {"first": 0, "last": 1, "email": 2},
         5: {"first": 0, "last": 1, "number": 2, "email": 5},
@@ -63,12 +63,14 @@ def _student(row: dict[str, str]) -> Student:
     return Student(login, first, last, email, row.get("lms") or platform)
 
 
-def read(path: Path, hints: tables.Hints | None = None) -> list[Student]:
-    hints = hints or tables.Hints()
+def read(path: Path, options: tables.ReadOptions | None = None) -> list[Student]:
+    options = options or tables.ReadOptions()
     students: dict[str, Student] = {}
-    for line, row in tables.read_table(path, COLUMNS, _as_moodle_has_them, hints).rows:
+    for line, row in tables.read_table(path, COLUMNS, _as_moodle_has_them, options).rows:
         if row.get("name") in _CANVAS_OWN_ROWS or not any(row.values()):
-            hints.tell(f"{path}, line {line} is left out: {row.get('name') or 'it names nobody'}")
+            options.notify(
+                f"{path}, line {line} is left out: {row.get('name') or 'it names nobody'}"
+            )
             continue
         student = _student(row)
         if not LOGIN.fullmatch(student.id):
@@ -87,7 +89,7 @@ def read(path: Path, hints: tables.Hints | None = None) -> list[Student]:
 
 
 class Directory:
-    """Finding a student by what a file says of them. It never guesses between two."""
+    """Finds a student by login, email, platform id or name. An ambiguous match finds nobody."""
 
     def __init__(self, students: Iterable[Student]) -> None:
         self._ids: dict[tuple[str, str], set[str]] = defaultdict(set)
@@ -102,13 +104,13 @@ class Directory:
                 self._ids[key].add(student.id)
 
     def by(self, kind: str, value: str) -> str | None:
-        """`kind` is "id", "email", "lms" or "name"."""
+        """Return the student's login, or None. `kind` is "id", "email", "lms" or "name"."""
         key = letters(value) if kind == "name" else value.lower()
         found = self._ids.get((kind, key), ()) if key else ()
         return next(iter(found)) if len(found) == 1 else None
 
     def login(self, word: str) -> str | None:
-        """Without a roster, any word that can be one."""
+        """Look up a login. If the course has no roster, any valid login is accepted."""
         is_new = not self.is_roster and LOGIN.fullmatch(word)
         return self.by("id", word) or (word if is_new else None)
 

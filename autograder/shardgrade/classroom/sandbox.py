@@ -1,4 +1,4 @@
-"""bubblewrap around a fork server: its ranks see Python, our packages and one scratch folder."""
+"""Running a fork server in bubblewrap. Its ranks see only Python, our packages and one folder."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import shardlab
-from shardgrade import plain
+from shardgrade import serialization
 from shardgrade.trial import run_confined
 from shardlab.errors import InputError
 from shardlab.ranks import RankError
@@ -19,7 +19,9 @@ from shardlab.ranks.starter import ForkServer
 
 SCRATCH_BYTES = 256 * 2**20
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
-_WAY_OUT = "Install bubblewrap, or pass --no-sandbox to run answers with your own permissions."
+_INSTALL_ADVICE = (
+    "Install bubblewrap, or pass --no-sandbox to run answers with your own permissions."
+)
 _APPARMOR_SETTING = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
 _APPARMOR = (
     "AppArmor denies user namespaces to programs without a profile, as on Ubuntu 24.04. Put "
@@ -34,7 +36,7 @@ _NAMESPACES = (
 
 
 def _command(home: Path) -> list[str]:
-    packages = Path(shardlab.__file__).parent, Path(plain.__file__).parent
+    packages = Path(shardlab.__file__).parent, Path(serialization.__file__).parent
     python = sys.prefix, sys.base_prefix, site.getusersitepackages()
     command = ["bwrap", "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
     command += ["--proc", "/proc", "--dev", "/dev"]
@@ -52,38 +54,42 @@ def _command(home: Path) -> list[str]:
 
 def sandboxed_fork_server() -> ForkServer:
     if not shutil.which("bwrap"):
-        raise InputError(f"there is no sandbox on this machine. {_WAY_OUT}")
+        raise InputError(f"there is no sandbox on this machine. {_INSTALL_ADVICE}")
     return ForkServer(_command)
 
 
-def _cure(said: str) -> str:
-    """For what bubblewrap said when it was refused."""
+def _sandbox_advice(output: str) -> str:
+    """Return advice for bubblewrap's error message."""
     is_restricted = _APPARMOR_SETTING.exists() and _APPARMOR_SETTING.read_text().strip() == "1"
-    if re.search("uid map|RTM_NEWADDR", said) or (is_restricted and "Permission denied" in said):
+    if re.search("uid map|RTM_NEWADDR", output) or (
+        is_restricted and "Permission denied" in output
+    ):
         return _APPARMOR
-    if re.search("namespace|mount proc|make / slave|pivot_root", said):
+    if re.search("namespace|mount proc|make / slave|pivot_root", output):
         return _NAMESPACES
-    return "See whether `bwrap --unshare-all --ro-bind / / true` runs, and mend what it says."
+    return "See whether `bwrap --unshare-all --ro-bind / / true` runs, and fix what it says."
 
 
 def _look_around(private: list[str]) -> bytes:
     visible = [path for path in private if os.path.exists(path)]
-    return plain.encode((visible, os.readlink("/proc/self/ns/net")))
+    return serialization.encode((visible, os.readlink("/proc/self/ns/net")))
 
 
 def confirm(fork_server: ForkServer, private: Sequence[Path]) -> None:
-    """Look from the inside, where answers will run: a wrong set-up can also exit with 0."""
+    """Test from inside that `private` and the network are hidden: a bad sandbox can start."""
     packed = pack((_look_around, ([str(path) for path in private],)))
     job = LaunchRequest(packed, 1, "gloo", Mode.UNTRUSTED_CALL)
     try:
         visible, network = run_confined(fork_server, job, 20, lambda *_: None).results[0]
     except RankError as error:
-        said = str(error).strip().splitlines()[-1].strip()
-        raise InputError(f"the sandbox does not start ({said}). {_cure(said)}") from None
+        output = str(error).strip().splitlines()[-1].strip()
+        raise InputError(
+            f"the sandbox does not start ({output}). {_sandbox_advice(output)}"
+        ) from None
     if visible:
         raise InputError(
             f"answers could read {visible[0]} from the sandbox. Keep the course outside /usr and "
             "outside Python's environment."
         )
     if network == os.readlink("/proc/self/ns/net"):
-        raise InputError(f"the sandbox leaves the network open. {_WAY_OUT}")
+        raise InputError(f"the sandbox leaves the network open. {_INSTALL_ADVICE}")

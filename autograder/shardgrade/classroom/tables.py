@@ -1,4 +1,4 @@
-"""Tables as spreadsheets save them, and as spreadsheets can safely open them."""
+"""Reading CSV files as spreadsheets save them, and writing ones that are safe to open."""
 
 import csv
 import io
@@ -17,16 +17,16 @@ _FORMULA = ("=", "+", "-", "@", "\t", "\r")
 _BRIGHTSPACE = {"orgdefinedid", "endoflineindicator"}  # its ids begin with #
 _DELIMITERS = ",;\t|"
 Places = dict[str, int]  # each field's column
-ByPlace = Callable[[list[list[str]]], Places]  # from the cells under a header in another language
+ByPlace = Callable[[list[list[str]]], Places]  # finds columns by position, if headings are unknown
 
 
 @dataclass(frozen=True)
-class Hints:
-    """What the instructor has said of a file, and how to tell them what we make of it."""
+class ReadOptions:
+    """The instructor's --encoding and --columns, and a function that shows them notices."""
 
     encoding: str | None = None
     columns: Mapping[str, str] = field(default_factory=dict)  # a field's heading
-    tell: Tell = print
+    notify: Tell = print
 
 
 class Record(NamedTuple):
@@ -41,18 +41,18 @@ class Table(NamedTuple):
 
 
 def letters(text: str) -> str:
-    """For comparing headings and names: no case, accents, spaces or punctuation."""
+    """Normalize a heading or a name for comparison: drop case, accents, spaces and punctuation."""
     return "".join(c for c in unicodedata.normalize("NFKD", text).casefold() if c.isalnum())
 
 
-def _lines(path: Path, hints: Hints) -> list[str]:
+def _lines(path: Path, options: ReadOptions) -> list[str]:
     try:
         raw = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a workbook: save its sheet as CSV.")
-    text = decode(raw, path, hints.encoding, hints.tell).text
+    text = decode(raw, path, options.encoding, options.notify).text
     return io.StringIO(unicodedata.normalize("NFC", text).rstrip("\x1a"), newline="").readlines()
 
 
@@ -82,7 +82,7 @@ def _places(header: list[str], columns: Mapping[str, Sequence[str]]) -> Places:
 
 
 def _check_quotes(path: Path, record: Record, delimiter: str, places: Places) -> None:
-    """A quote that is left open swallows the rows after it."""
+    """Raise if a quote is left open, because it would swallow the following rows."""
     if len(record.lines) == 1 and not record.lines[0].count('"') % 2:
         return
     try:
@@ -92,20 +92,22 @@ def _check_quotes(path: Path, record: Record, delimiter: str, places: Places) ->
             return
     except (csv.Error, ValueError):
         pass
-    raise InputError(f"{path}, line {record.line} opens a quote and does not close it: mend that.")
+    raise InputError(f"{path}, line {record.line} opens a quote and does not close it: fix that.")
 
 
 def read_table(
-    path: Path, columns: Mapping[str, Sequence[str]], by_place: ByPlace, hints: Hints
+    path: Path, columns: Mapping[str, Sequence[str]], by_place: ByPlace, options: ReadOptions
 ) -> Table:
-    """`columns` lists each field's headings, best first. Every line is used, or named.
+    """Read a CSV file. Every line is either used or reported.
 
-    The header is the row, and the delimiter the one, in which most fields are recognised.
+    `columns` lists the possible headings of each field, best first. We choose the delimiter and the
+    header row together, to recognize the most fields. `csv.Sniffer` fails on title rows, and on
+    names with commas.
     """
-    if unknown := [name for name in hints.columns if name not in columns]:
+    if unknown := [name for name in options.columns if name not in columns]:
         raise InputError(f"--columns has no {unknown[0]!r} here: use {', '.join(columns)}.")
-    columns = {**columns, **{name: [letters(text)] for name, text in hints.columns.items()}}
-    lines = _lines(path, hints)
+    columns = {**columns, **{name: [letters(text)] for name, text in options.columns.items()}}
+    lines = _lines(path, options)
     candidates = [
         (_places(record.cells, columns), delimiter, at, len(record.cells))
         for delimiter in _DELIMITERS
@@ -118,14 +120,14 @@ def read_table(
     )
     records = _records(path, lines, delimiter)
     header, body = records[at], records[at + 1 :]
-    if missing := [text for name, text in hints.columns.items() if name not in places]:
+    if missing := [text for name, text in options.columns.items() if name not in places]:
         raise InputError(f"{path} has no column {missing[0]!r}: check --columns.")
     width = len(header.cells)
     cells = [record.cells + [""] * (width - len(record.cells)) for record in body]
-    if body and len(placed := by_place(cells)) > len(places) + 1 and not hints.columns:
+    if body and len(placed := by_place(cells)) > len(places) + 1 and not options.columns:
         places = placed
         taken = ", ".join(f"{name}={header.cells[at]!r}" for name, at in places.items())
-        hints.tell(
+        options.notify(
             f"{path}: took its columns by their place, as {taken}. --columns overrules that."
         )
     if not places:
@@ -149,7 +151,7 @@ def read_table(
         row = [cell.removeprefix("#") for cell in row] if marked_ids else row
         rows.append((record.line, {name: row[at] for name, at in places.items()}))
     for record in skipped:
-        hints.tell(f"{path}, line {record.line} is left out: {record.lines[0].strip()[:60]!r}")
+        options.notify(f"{path}, line {record.line} is left out: {record.lines[0].strip()[:60]!r}")
     return Table({name: header.cells[at] for name, at in places.items()}, rows)
 
 
@@ -159,7 +161,7 @@ def email_column(rows: list[list[str]]) -> int | None:
 
 
 def write(path: Path, rows: Iterable[Sequence[object]], for_excel: bool = True) -> None:
-    """Text that a spreadsheet would run as a formula gets an apostrophe. Excel needs a BOM."""
+    """Write a CSV file, and escape text that a spreadsheet would run. Excel needs a BOM."""
 
     def safe(value: object) -> object:
         if isinstance(value, float):

@@ -1,4 +1,4 @@
-"""Times as ISO 8601 and the learning platforms write them. Whatever else is refused."""
+"""Parsing times in ISO 8601 and in the learning platforms' formats. Other formats are refused."""
 
 import re
 from contextlib import suppress
@@ -30,9 +30,9 @@ _WITH_CLOCK = re.compile(
 
 
 def parse(text: str, zone: str, order: Order = None) -> datetime:
-    """In UTC, as nbgrader stores it. A bare date means that day's end.
+    """Return a naive UTC time, as nbgrader stores it. A date alone means the end of that day.
 
-    It is in the course's `zone` unless it says otherwise.
+    The text is in the time zone `zone`, unless it names another.
     """
     plain = " ".join(text.split())
     match = _ISO.fullmatch(plain) or _WITH_CLOCK.fullmatch(plain)
@@ -65,7 +65,7 @@ def _date(text: str, order: Order) -> date:
 
 @cache
 def _names(language: str) -> tuple[dict[str, int], set[str]]:
-    """Its months' numbers by name, and the other words that a date may have."""
+    """Return a language's month numbers by name, and the other words that a date may contain."""
     forms: list[Any] = list(product(("wide", "abbreviated"), ("format", "stand-alone"), [language]))
     months = {letters(name): n for form in forms for n, name in get_month_names(*form).items()}
     days = " ".join(name for form in forms for name in get_day_names(*form).values())
@@ -73,7 +73,7 @@ def _names(language: str) -> tuple[dict[str, int], set[str]]:
 
 
 def _month(words: list[str]) -> int:
-    """In the first language in which one word is a month, and the rest are a weekday."""
+    """Find the month, in the first language in which the other words are weekdays or particles."""
     for language in LANGUAGES.split():
         months, others = _names(language)
         named = [word for word in map(letters, words) if word not in others]
@@ -95,7 +95,7 @@ def _clock(parts: dict[str, str]) -> time:
 
 
 def _zone(parts: dict[str, str], own: str) -> tzinfo:
-    """An abbreviation such as CST names several zones, so only the course's own will do."""
+    """Return the time zone. An abbreviation such as CST is ambiguous, unless it is our own."""
     name, offset = parts.get("zone"), parts.get("offset")
     if name in ("Z", "UTC", "GMT") or (offset and not name):
         digits = (offset or "+0")[1:].replace(":", "")
@@ -109,7 +109,7 @@ def _zone(parts: dict[str, str], own: str) -> tzinfo:
 
 
 def now() -> datetime:
-    """In UTC, without a zone, as nbgrader stores times."""
+    """Return the current time as naive UTC, as nbgrader stores times."""
     return datetime.now(UTC).replace(tzinfo=None)
 
 

@@ -48,7 +48,7 @@ def kept_worksheet(course: Course, lesson: str) -> dict[str, Any] | None:
 
 
 def _as_moodle_has_them(rows: list[list[str]]) -> tables.Places:
-    """Who; then the grade and its maximum; then the times of the submission and of the grade."""
+    """Find the worksheet's columns by position: student, grade, maximum, and then two times."""
     columns = list(zip(*rows))
 
     def like(pattern: str, after: int) -> list[int]:
@@ -66,7 +66,7 @@ def _as_moodle_has_them(rows: list[list[str]]) -> tables.Places:
 
 
 def _whose(row: dict[str, str], directory: Directory) -> set[str]:
-    """A column called `id` may hold logins, emails or the platform's numbers."""
+    """Return the students that a row names. An `id` column may hold logins, emails or numbers."""
     words = [row[name] for name in ("login", "email", "id") if row.get(name)]
     found = {directory.by(kind, word) for word in words for kind in ("id", "email")} - {None}
     if not found and directory.is_roster:
@@ -81,9 +81,13 @@ def _whose(row: dict[str, str], directory: Directory) -> set[str]:
 
 
 def read(
-    path: Path, course: Course, directory: Directory, hints: tables.Hints, order: times.Order
+    path: Path,
+    course: Course,
+    directory: Directory,
+    options: tables.ReadOptions,
+    order: times.Order,
 ) -> Timesheet:
-    table, sheet = tables.read_table(path, COLUMNS, _as_moodle_has_them, hints), Timesheet()
+    table, sheet = tables.read_table(path, COLUMNS, _as_moodle_has_them, options), Timesheet()
     if "time" not in table.headings:
         raise InputError(f"{path} has no column of times: call it `submitted`, or see --columns.")
     if {"participant", "grade", "graded"} <= table.headings.keys():
@@ -91,10 +95,10 @@ def read(
     for line, row in table.rows:
         where, students = f"{path}, line {line}", _whose(row, directory)
         if len(students) > 1:
-            raise InputError(f"{where} names both {' and '.join(sorted(students))}: mend it.")
+            raise InputError(f"{where} names both {' and '.join(sorted(students))}: fix it.")
         if not students:
-            said = ", ".join(filter(None, map(row.get, ("login", "id", "email", "name"))))
-            hints.tell(f"{where} is not used: {said!r} fits no one student on the roster.")
+            text = ", ".join(filter(None, map(row.get, ("login", "id", "email", "name"))))
+            options.notify(f"{where} is not used: {text!r} fits no one student on the roster.")
             continue
         (student,) = students
         sheet.participants[re.sub(r"\D", "", row.get("participant", ""))] = student
@@ -107,6 +111,6 @@ def read(
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
         if student in sheet.times:
-            hints.tell(f"{where} is a second attempt of {student}'s: the latest time counts.")
+            options.notify(f"{where} is a second attempt of {student}'s: the latest time counts.")
         sheet.times[student] = max(time, sheet.times.get(student, time))
     return sheet

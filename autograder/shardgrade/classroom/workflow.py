@@ -12,13 +12,13 @@ from tqdm import tqdm
 
 from shardgrade.catalogue import load_local
 from shardgrade.classroom import (
-    bridge,
     exchange,
-    handmarks,
+    manual_marks,
     marks,
+    nbgrader_api,
     preprocessors,
+    receipts,
     results,
-    shelving,
 )
 from shardgrade.classroom.course import Course
 from shardgrade.report import Report
@@ -26,7 +26,7 @@ from shardlab.errors import InputError
 
 
 def _content(release: Path) -> dict[Path, object]:
-    """What a student gets. If it has not changed, the old files stay, and nobody is regraded."""
+    """Return what a student gets. If it is unchanged, we keep the old files, to avoid a regrade."""
     files = [path for path in release.rglob("*") if path.is_file()]
     return {
         path.relative_to(release): json.loads(path.read_bytes())["cells"]
@@ -38,7 +38,7 @@ def _content(release: Path) -> dict[Path, object]:
 
 def prepare(course: Course, lesson: str) -> None:
     """Write `release/LESSON`, and its cells into the gradebook. No student can see it yet."""
-    nbgrader, folder = bridge.connect(course), course.root / "release" / lesson
+    nbgrader, folder = nbgrader_api.connect(course), course.root / "release" / lesson
     with tempfile.TemporaryDirectory(dir=course.root) as spare:
         if folder.exists():  # nbgrader deletes the old release first, even if it then fails
             folder.rename(Path(spare, lesson))
@@ -47,28 +47,30 @@ def prepare(course: Course, lesson: str) -> None:
         if old.exists() and (not outcome["success"] or _content(old) == _content(folder)):
             shutil.rmtree(folder, ignore_errors=True)
             old.rename(folder)
-    bridge.expect_success(outcome, f"build {lesson}")
+    nbgrader_api.expect_success(outcome, f"build {lesson}")
 
 
 def release(course: Course, lesson: str) -> None:
     prepare(course, lesson)
-    bridge.expect_success(bridge.connect(course).release_assignment(lesson), f"release {lesson}")
+    nbgrader_api.expect_success(
+        nbgrader_api.connect(course).release_assignment(lesson), f"release {lesson}"
+    )
 
 
 def collect(course: Course, lesson: str) -> list[str]:
     """Take the new submissions from the exchange, and return notes for the instructor."""
-    outcome = bridge.connect(course).collect(lesson)
-    bridge.expect_success(outcome, f"collect {lesson}")
-    said = outcome.get("log", "").splitlines()
-    return [line.partition(exchange.NOTE)[2] for line in said if exchange.NOTE in line]
+    outcome = nbgrader_api.connect(course).collect(lesson)
+    nbgrader_api.expect_success(outcome, f"collect {lesson}")
+    output = outcome.get("log", "").splitlines()
+    return [line.partition(exchange.NOTE)[2] for line in output if exchange.NOTE in line]
 
 
 def _enter(
     course: Course, nbgrader: Any, lesson: str, student: str, result: results.Result
 ) -> results.Result:
-    """Put a result in the gradebook, unless it is there. If that fails, its status says so."""
+    """Put a result in the gradebook, unless it is there. A failure becomes its status."""
     if result.status == results.GRADED:
-        ledger = handmarks.load(course, lesson, student)
+        ledger = manual_marks.load(course, lesson, student)
         with course.gradebook() as gradebook:
             if (
                 ledger
@@ -76,37 +78,37 @@ def _enter(
                 and marks.entered(course, gradebook, lesson, student, result)
             ):
                 return result
-        why = bridge.cause(nbgrader.autograde(lesson, student))
+        why = nbgrader_api.cause(nbgrader.autograde(lesson, student))
         if not why:
             return result
         result = results.Result(result.key, f"cannot be graded: nbgrader says: {why}", retry=True)
         results.save(course, lesson, student, result)
     preprocessors.clear_scores(course, lesson, student)
-    shelving.withdraw(course, lesson, student)
+    receipts.withdraw(course, lesson, student)
     return result
 
 
 def grade(
     course: Course, lesson: str, students: list[str], jobs: int, regrade: bool = False
 ) -> dict[str, results.Result]:
-    """Grade several at once, and enter each in the gradebook as it finishes.
+    """Grade submissions in parallel, and enter each in the gradebook when it finishes.
 
     Without `regrade`, a final mark changes only if its submission or its lesson has changed.
     """
     course.released(lesson)
     load_local(course.root / "source" / lesson)
-    with results.examiner(course) as examiner:
-        examiner.fork_server()  # no sandbox, no grading
+    with results.grader(course) as grader:
+        grader.fork_server()  # no sandbox, no grading
     with course.gradebook() as gradebook:
         for submitted in gradebook.find_assignment(lesson).submissions:
-            whose = course, lesson, submitted.student_id
-            if course.autograded(*whose[1:]).exists():
-                handmarks.remember(*whose)
-                handmarks.note_resolved(*whose, submitted.notebooks[0].grades)
-    final = {row.student.id for row in marks.standing(course, lesson) if row.is_final}
-    nbgrader, found = bridge.connect(course), {}
+            context = course, lesson, submitted.student_id
+            if course.autograded(*context[1:]).exists():
+                manual_marks.remember(*context)
+                manual_marks.note_resolved(*context, submitted.notebooks[0].grades)
+    final = {row.student.id for row in marks.for_lesson(course, lesson) if row.is_final}
+    nbgrader, found = nbgrader_api.connect(course), {}
     here = os.getcwd()
-    os.chdir(course.root)  # or nbgrader would go there and back under the other threads' feet
+    os.chdir(course.root)  # otherwise nbgrader changes directory while other threads run
     pool = ThreadPoolExecutor(jobs)
     try:
         futures = {
@@ -117,7 +119,7 @@ def grade(
         for future in tqdm(finished, lesson, len(futures), unit="notebook", disable=None):
             student = futures[future]
             if regrade:  # what Formgrader shows is written again too, with any new rubric
-                shelving.withdraw(course, lesson, student)
+                receipts.withdraw(course, lesson, student)
             found[student] = _enter(course, nbgrader, lesson, student, future.result())
     except KeyboardInterrupt:
         results.stop_all()
@@ -129,7 +131,7 @@ def grade(
 
 
 def replay(course: Course, student: str, exercise: str) -> Report:
-    """One student's answer on the hidden cases, with the detail that feedback leaves out."""
+    """Run one student's answer on the hidden cases, and report the details that feedback hides."""
     for lesson in course.chosen(()):
         result = results.stored(course, lesson, student)
         if result and exercise in result.reports:

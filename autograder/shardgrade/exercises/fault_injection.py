@@ -1,8 +1,9 @@
-"""Killing one rank at a chosen point of a save, with no clock, and without losing its process.
+"""Simulating the death of one rank at a chosen point of a checkpoint save, deterministically.
 
-From that point the victim can change no file. The others run on as far as they could: to their next
-collective, which could never end. Between collectives the ranks take turns, so that a race has the
-same winner every time. Roll calls pass the turn on, and spread the news of a death.
+The victim's process stays alive, but from that point it cannot change any file. The other ranks
+continue until their next collective, which would never finish. Between collectives the ranks run
+one at a time, so a race always has the same winner. An all-reduce, the "roll call", passes the turn
+to the next rank and tells every rank whether the victim has died.
 """
 
 import io
@@ -40,11 +41,11 @@ def remove_shared_folder(folder: Path) -> None:
 
 
 class Dead(BaseException):
-    """Not an `Exception`, so that the answer does not catch it."""
+    """Ends a rank's save. It is not an `Exception`, so the answer does not catch it."""
 
 
 class Killer:
-    """One for a rank's whole life, since an audit hook cannot be removed."""
+    """Injects the faults. Create only one per process, because an audit hook cannot be removed."""
 
     def __init__(self) -> None:
         self._points_left: float | None = None  # None while no save is being watched
@@ -58,7 +59,7 @@ class Killer:
             setattr(dist, name, partial(self._collective, getattr(dist, name)))
 
     def run(self, save: Callable[[], object], victim: int, point: float = math.inf) -> bool:
-        """Whether the victim, whose turn is first, got as far as that point, and so was killed."""
+        """Run `save`, and kill `victim` at the given point of it. Return whether it died."""
         self._place = (dist.get_rank() - victim) % dist.get_world_size()
         self._is_dead = self._has_heard = False
         self._moment = ""
@@ -88,7 +89,7 @@ class Killer:
             self._roll_call()
 
     def _end_turn(self) -> bool:
-        """Wait until the others have had theirs, and tell whether the victim is dead."""
+        """Wait for the remaining ranks' turns, and return whether the victim is dead."""
         return [self._roll_call() for _ in range(dist.get_world_size() - self._place)][-1]
 
     def _collective(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -106,7 +107,7 @@ class Killer:
         return result
 
     def _pass(self, moment: str, last_act: Callable[[], object] = int) -> None:
-        """A point at which the victim may die, after that last act."""
+        """Pass a point at which the victim may die. If it dies here, it does `last_act` first."""
         if self._points_left is None:
             return
         if not self._is_dead and self._points_left == 0:

@@ -1,4 +1,4 @@
-"""Lesson 00: messages between ranks, and the two ways in which they hang."""
+"""Lesson 00: point-to-point messages, and the two ways in which they deadlock."""
 
 from collections.abc import Callable
 from typing import Any

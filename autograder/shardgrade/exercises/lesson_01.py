@@ -30,19 +30,19 @@ Calls = dict[str, tuple[list[Any], tuple[Any, ...]]]
 
 @dataclass(frozen=True)
 class Case:
-    """One call of the answer by the ranks of one group. Lists go by place in the group."""
+    """One call of the answer by one group. Lists are indexed by rank within the group."""
 
     name: str
     members: Sequence[int]
     inputs: list[Any]
     args: tuple[Any, ...]
-    after: list[Any]  # each rank's input, once the answer has had it
+    after: list[Any]  # each rank's input after the call
     returned: list[Any]
     trace: Trace
 
     def places(self) -> Iterator[tuple[int, str]]:
-        for place, rank in enumerate(self.members):
-            yield place, f"{self.name}: rank {rank}'s"
+        for index, rank in enumerate(self.members):
+            yield index, f"{self.name}: rank {rank}'s"
 
     def expect_rounds(self, limit: int, advice: str) -> None:
         took = self.trace.rounds
@@ -54,9 +54,9 @@ class Case:
             text = f"{self.name}: rank {rank} sent {sent} bytes, and {limit} are enough."
             expect(sent <= limit, f"{text}\n{advice}".strip())
 
-    def messages(self, place: int, kind: str) -> list[int]:
-        """The bytes of each "send", or each "recv", of the rank in that place."""
-        return [call.nbytes for call in self.trace.calls[self.members[place]] if call.kind == kind]
+    def messages(self, index: int, kind: str) -> list[int]:
+        """Return the size of each "send" or each "recv" of the group's member at `index`."""
+        return [call.nbytes for call in self.trace.calls[self.members[index]] if call.kind == kind]
 
 
 def _call(answer: Answer, group: Any, calls: list[Any]) -> list[Any]:
@@ -69,7 +69,7 @@ def _call(answer: Answer, group: Any, calls: list[Any]) -> list[Any]:
 
 
 def _must_travel(inputs: list[Any]) -> int:
-    """A tensor's worth to each other rank; or of lists of pieces, every piece that leaves home."""
+    """Return a lower bound on the bytes that a correct answer sends for these inputs."""
     if isinstance(inputs[0], Tensor):
         return (len(inputs) - 1) * inputs[0].nbytes
     return sum(row[j].nbytes for i, row in enumerate(inputs) for j in range(len(row)) if i != j)
@@ -104,24 +104,24 @@ def _broadcasts(trial: Trial, groups: list[RankGroup], any_root: bool) -> Iterat
         yield from _cases(trial, calls, group=group)
 
 
-def _broadcast_hint(case: Case, place: int) -> str:
-    got = case.after[place]
+def _broadcast_hint(case: Case, index: int) -> str:
+    got = case.after[index]
     owner = next((r for r, own in zip(case.members, case.inputs) if torch.equal(got, own)), None)
     if owner is None:
         return ""
     if all(torch.equal(got, other) for other in case.after):
         return f"Every rank ends with rank {owner}'s tensor. Does the broadcast start at src?"
-    if owner != case.members[place]:
+    if owner != case.members[index]:
         return f"That is what rank {owner} started with."
-    if case.messages(place, "recv"):
+    if case.messages(index, "recv"):
         return "It is unchanged, although a message arrived. Do you receive into `tensor` itself?"
     return "It is unchanged: this rank received no message."
 
 
 def _expect_broadcast(case: Case) -> None:
     expected = case.inputs[case.members.index(case.args[0])]
-    for place, whose in case.places():
-        expect_close(case.after[place], expected, f"{whose} tensor", _broadcast_hint(case, place))
+    for index, whose in case.places():
+        expect_close(case.after[index], expected, f"{whose} tensor", _broadcast_hint(case, index))
 
 
 def expect_broadcast_from_any_root(trial: Trial) -> None:
@@ -155,23 +155,23 @@ def doubles(trial: Trial) -> None:
 broadcast.safe_on_nccl(points=1, after=copies)
 
 
-def _pieces(tensor: Tensor, p: int) -> tuple[Tensor, ...]:
+def _chunks(tensor: Tensor, p: int) -> tuple[Tensor, ...]:
     return tensor.flatten().tensor_split(p)
 
 
-def _spoil_other_pieces(rows: Tensor) -> None:
-    for place, row in enumerate(rows):
-        for i, piece in enumerate(_pieces(row, len(rows))):
-            if i != place:
-                piece.fill_(torch.nan)
+def _fill_others_with_nan(rows: Tensor) -> None:
+    for index, row in enumerate(rows):
+        for i, chunk in enumerate(_chunks(row, len(rows))):
+            if i != index:
+                chunk.fill_(torch.nan)
 
 
 def _rings(
-    trial: Trial, groups: list[RankGroup], awkward: bool = False, spoiled: bool = False
+    trial: Trial, groups: list[RankGroup], awkward: bool = False, with_nan: bool = False
 ) -> Iterator[Case]:
-    """Small whole numbers, so that a wrong sum is easy to read and to recognise.
+    """Use small integers, so that a wrong sum is easy to read and to recognize.
 
-    With `spoiled`, each rank's matrix is NaN outside its own piece.
+    With `with_nan`, each rank's matrix is NaN outside its own chunk.
     """
     shapes: list[tuple[int, ...]] = [(trial.vary(12, 24, 36),)]
     if awkward:
@@ -182,8 +182,8 @@ def _rings(
             rows = torch.randint(1, 100, (group.size, *shape), generator=trial.generator)
             rows = rows.double() * BEYOND_FLOAT32 if len(shape) > 1 else rows.float()
             name = f"{shape[0]} elements" if len(shape) == 1 else f"a float64 matrix {shape}"
-            if spoiled and len(shape) > 1:
-                _spoil_other_pieces(rows)
+            if with_nan and len(shape) > 1:
+                _fill_others_with_nan(rows)
             calls[name] = [row.clone() for row in rows], ()
         yield from _cases(trial, calls, group=group)
 
@@ -195,16 +195,16 @@ def _miscounted(got: Tensor, terms: list[Tensor]) -> bool:
     return bool((torch.stack(sums) == got).any(0).all())
 
 
-def _sum_hint(case: Case, place: int, terms: list[Tensor]) -> Callable[[Tensor], str]:
+def _sum_hint(case: Case, index: int, terms: list[Tensor]) -> Callable[[Tensor], str]:
     def hint(got: Tensor) -> str:
         total = torch.stack(terms).sum(0)
         right = (got == total).flatten()
         extra = len(right) % len(terms)
         if got.isinf().all() and total.dtype == torch.float64:
             return "These numbers are too large for float32. Keep the tensor's own dtype."
-        if torch.equal(case.after[place], case.inputs[place]) and case.messages(place, "recv"):
+        if torch.equal(case.after[index], case.inputs[index]) and case.messages(index, "recv"):
             return "It is unchanged. Do you add into `tensor` itself? `a = a + b` makes a copy."
-        if torch.equal(got, terms[place]):
+        if torch.equal(got, terms[index]):
             return "It is unchanged: no other rank's values were added to it."
         if extra and right[:-extra].all() and len(right) > extra:
             return f"Only the last {extra} elements are wrong. Does your split keep the remainder?"
@@ -221,31 +221,31 @@ def _sum_hint(case: Case, place: int, terms: list[Tensor]) -> Callable[[Tensor],
 
 def _expect_scattered(case: Case) -> None:
     p = len(case.members)
-    for place, whose in case.places():
-        terms = [_pieces(tensor, p)[place] for tensor in case.inputs]
-        got = _pieces(case.after[place], p)
-        if not torch.equal(got[place], torch.stack(terms).sum(0)):
-            sums = _pieces(torch.stack(case.inputs).sum(0), p)
-            done = [i for i, piece in enumerate(got) if len(piece) and torch.equal(piece, sums[i])]
-            text = f"{whose} complete sum is in chunk {done[:1]}, not [{place}]."
+    for index, whose in case.places():
+        terms = [_chunks(tensor, p)[index] for tensor in case.inputs]
+        got = _chunks(case.after[index], p)
+        if not torch.equal(got[index], torch.stack(terms).sum(0)):
+            sums = _chunks(torch.stack(case.inputs).sum(0), p)
+            done = [i for i, chunk in enumerate(got) if len(chunk) and torch.equal(chunk, sums[i])]
+            text = f"{whose} complete sum is in chunk {done[:1]}, not [{index}]."
             expect(
                 not done,
                 f"{text} Which chunk must rank r send first, so that it receives chunk r last?",
             )
-        hint = _sum_hint(case, place, terms)
-        expect_close(got[place], sum(terms), f"{whose} chunk {place}", hint)
+        hint = _sum_hint(case, index, terms)
+        expect_close(got[index], sum(terms), f"{whose} chunk {index}", hint)
 
 
-def _gather_hint(case: Case, place: int, i: int) -> str:
+def _gather_hint(case: Case, index: int, i: int) -> str:
     p = len(case.members)
-    got = _pieces(case.after[place], p)[i]
-    if torch.equal(got, _pieces(case.inputs[place], p)[i]):
+    got = _chunks(case.after[index], p)[i]
+    if torch.equal(got, _chunks(case.inputs[index], p)[i]):
         return "That chunk is unchanged: nothing was copied into it."
     if got.isnan().any():
         return "The other chunks can hold anything, even NaN. Overwrite them instead of adding."
     for rank, tensor in zip(case.members, case.inputs):
-        for j, piece in enumerate(_pieces(tensor, p)):
-            if torch.equal(got, piece):
+        for j, chunk in enumerate(_chunks(tensor, p)):
+            if torch.equal(got, chunk):
                 return (
                     f"That is what rank {rank} had in chunk {j}. In each round, send the chunk "
                     "that arrived in the round before. The receiver stores it at the same index."
@@ -255,22 +255,27 @@ def _gather_hint(case: Case, place: int, i: int) -> str:
 
 def _expect_gathered(case: Case) -> None:
     p = len(case.members)
-    for place, whose in case.places():
-        for i, got in enumerate(_pieces(case.after[place], p)):
-            hint = _gather_hint(case, place, i)
-            expect_close(got, _pieces(case.inputs[i], p)[i], f"{whose} chunk {i}", hint)
+    for index, whose in case.places():
+        for i, got in enumerate(_chunks(case.after[index], p)):
+            hint = _gather_hint(case, index, i)
+            expect_close(got, _chunks(case.inputs[i], p)[i], f"{whose} chunk {i}", hint)
 
 
 def _expect_summed(case: Case) -> None:
-    for place, whose in case.places():
-        hint = _sum_hint(case, place, case.inputs)
-        expect_close(case.after[place], sum(case.inputs), f"{whose} tensor", hint)
+    for index, whose in case.places():
+        hint = _sum_hint(case, index, case.inputs)
+        expect_close(case.after[index], sum(case.inputs), f"{whose} tensor", hint)
 
 
 def _ring_check(
-    *, name: str, does: str, laps: int, expect_right: Callable[[Case], None], spoiled: bool = False
+    *,
+    name: str,
+    does: str,
+    passes: int,
+    expect_right: Callable[[Case], None],
+    with_nan: bool = False,
 ) -> Check:
-    """The check of a collective that goes `laps` times round the ring."""
+    """Make the check of a collective that goes around the ring `passes` times."""
     exercise = Check(name=name, lesson=LESSON, calls=MESSAGES)
 
     @exercise.criterion(f"{does} on 2, 3 and 4 ranks", points=1)
@@ -280,20 +285,20 @@ def _ring_check(
 
     @exercise.criterion("unequal chunks, a smaller group, and one rank", points=1, after=values)
     def awkward(trial: Trial) -> None:
-        for case in _rings(trial, [WORLDS[0], *ODD_GROUPS], awkward=True, spoiled=spoiled):
+        for case in _rings(trial, [WORLDS[0], *ODD_GROUPS], awkward=True, with_nan=with_nan):
             expect_right(case)
 
-    rounds = "p - 1" if laps == 1 else f"{laps}(p - 1)"
+    rounds = "p - 1" if passes == 1 else f"{passes}(p - 1)"
 
     @exercise.criterion(f"{rounds} rounds, with n/p bytes per message", points=2, after=values)
     def costs(trial: Trial) -> None:
         for case in _rings(trial, WORLDS):
             p = len(case.members)
-            limit = laps * (p - 1) * case.inputs[0].nbytes // p
-            whole = any(case.inputs[0].nbytes in case.messages(i, "send") for i in range(p))
-            advice = "In each round, send one chunk, not the tensor." if whole else ""
+            limit = passes * (p - 1) * case.inputs[0].nbytes // p
+            full = any(case.inputs[0].nbytes in case.messages(i, "send") for i in range(p))
+            advice = "In each round, send one chunk, not the tensor." if full else ""
             case.expect_bytes([limit] * p, advice)
-            case.expect_rounds(laps * (p - 1), "All the ranks can send in every round.")
+            case.expect_rounds(passes * (p - 1), "All the ranks can send in every round.")
 
     exercise.safe_on_nccl(points=1, after=values)
     return exercise
@@ -302,18 +307,18 @@ def _ring_check(
 reduce_scatter = _ring_check(
     name="ring_reduce_scatter",
     does="sums each rank's chunk",
-    laps=1,
+    passes=1,
     expect_right=_expect_scattered,
 )
 all_gather = _ring_check(
     name="ring_all_gather",
     does="gathers every chunk",
-    laps=1,
+    passes=1,
     expect_right=_expect_gathered,
-    spoiled=True,
+    with_nan=True,
 )
 all_reduce = _ring_check(
-    name="ring_all_reduce", does="sums a vector", laps=2, expect_right=_expect_summed
+    name="ring_all_reduce", does="sums a vector", passes=2, expect_right=_expect_summed
 )
 
 uneven = Check(name="uneven_all_to_all", lesson=LESSON, calls=MESSAGES)
@@ -336,13 +341,13 @@ def _deliveries(trial: Trial, groups: list[RankGroup], empty: bool = False) -> I
 
 def _expect_delivered(case: Case) -> None:
     p = len(case.members)
-    for place, whose in case.places():
-        got = case.returned[place]
+    for index, whose in case.places():
+        got = case.returned[index]
         is_list = is_sequence(got, p)
         expect(is_list, f"{whose} result must be a list of {p} tensors, one from each rank.")
         for i in range(p):
             hint = f"It must be the chunk that group rank {i} had for this rank, with no padding."
-            expect_close(got[i], case.inputs[i][place], f"{whose} result[{i}]", hint)
+            expect_close(got[i], case.inputs[i][index], f"{whose} result[{i}]", hint)
 
 
 @uneven.criterion("delivers every chunk on 2, 3 and 4 ranks", points=1)
@@ -362,8 +367,8 @@ def within_budget(trial: Trial) -> None:
     for case in _deliveries(trial, WORLDS):
         p = len(case.members)
         limits = [
-            sum(piece.nbytes + 8 for i, piece in enumerate(pieces) if i != place)
-            for place, pieces in enumerate(case.inputs)
+            sum(chunk.nbytes + 8 for i, chunk in enumerate(chunks) if i != index)
+            for index, chunks in enumerate(case.inputs)
         ]
         case.expect_bytes(limits, "Send each chunk's length, and then the unpadded chunk.")
         case.expect_rounds(2 * (p - 1), "Every rank can send and receive in every round.")

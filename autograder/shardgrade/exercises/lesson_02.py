@@ -24,7 +24,7 @@ from shardlab.ranks import Run
 from shardlab.trace import span
 
 LESSON = "02_data_parallel"
-BUILT_IN = [
+TORCH_VERSIONS = [
     "torch.nn.parallel.DistributedDataParallel",
     "torch.distributed.utils._sync_module_states",
 ]
@@ -110,7 +110,7 @@ def reshuffles(trial: Trial) -> None:
     expect(len(strides) > 2, f"Rank 0 reads {shares[1]}. These are evenly spaced, not shuffled.")
 
 
-start = Check(name="broadcast_model", lesson=LESSON, forbid=BUILT_IN)
+start = Check(name="broadcast_model", lesson=LESSON, forbid=TORCH_VERSIONS)
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -202,7 +202,7 @@ def _own_gradients(weights: Tensor, x: Tensor, skip: bool) -> dict[str, Tensor]:
 def _expect_mean(
     got: Any,
     own: list[dict[str, Tensor]],
-    place: int,
+    index: int,
     what: str,
     advice: str,
     frozen: tuple[str, ...] = (),
@@ -218,7 +218,7 @@ def _expect_mean(
         mistakes: dict[str, Any] = {
             "That is the sum. Divide it by the number of ranks.": total,
             wrong_count: [total / n for n in (2, 3, 4)],
-            "That is still this rank's local gradient.": own[place][name],
+            "That is still this rank's local gradient.": own[index][name],
             too_early.strip(): 0 * total,
         }
         for other in totals:
@@ -230,12 +230,12 @@ def _expect_mean(
 
 
 def _problem(trial: Trial) -> tuple[Tensor, Tensor]:
-    """Weights, and inputs by step and rank."""
+    """Return weights, and inputs indexed by step and rank."""
     width = trial.vary(12, 11, 13)
     return trial.randn(4, width + 1, width), trial.randn(2, 4, 3, width)
 
 
-mean = Check(name="average_gradients", lesson=LESSON, forbid=BUILT_IN)
+mean = Check(name="average_gradients", lesson=LESSON, forbid=TORCH_VERSIONS)
 _UNUSED = "Rank 1 does not use layers.2. A missing gradient counts as zeros, and is still sent."
 
 
@@ -256,9 +256,9 @@ def _expect_averaged(trial: Trial, *, group: RankGroup, awkward: bool = False) -
         _average, weights, Own(x), awkward, group=group, case=case, travels=weights.nbytes
     )
     own = [_own_gradients(weights, x[rank], awkward and rank == 1) for rank in group.members]
-    for place, rank in enumerate(group.members):
+    for index, rank in enumerate(group.members):
         advice, frozen = (_UNUSED, ("layers.0",)) if awkward else ("", ())
-        _expect_mean(run.results[rank], own, place, f"{case}, rank {rank}", advice, frozen)
+        _expect_mean(run.results[rank], own, index, f"{case}, rank {rank}", advice, frozen)
     return run
 
 
@@ -280,7 +280,7 @@ def average_bytes(trial: Trial) -> None:
     _expect_one_all_reduce(run, nbytes, "All-reduce each gradient once. Skip frozen parameters.")
 
 
-batch = Check(name="batch_gradients", lesson=LESSON, forbid=BUILT_IN)
+batch = Check(name="batch_gradients", lesson=LESSON, forbid=TORCH_VERSIONS)
 _VOCAB = 11
 
 
@@ -306,7 +306,7 @@ def _accumulate(answer: Answer, group: Any, weights: Tensor, share: list[Any]) -
 
 
 def _expect_batch(trial: Trial, lengths: list[list[int]], *, group: RankGroup, case: str) -> Run:
-    """`lengths` has the real tokens of each rank's microbatches."""
+    """Check one global batch. `lengths[rank]` has the real tokens in each of its microbatches."""
     trial.rewind()
     weights = trial.randn(2, _VOCAB, 16)
 
@@ -387,7 +387,7 @@ def sends_once(trial: Trial) -> None:
     _expect_one_all_reduce(_equal_shares(trial), 2 * _VOCAB * 16 * 4, advice)
 
 
-buckets = Check(name="Buckets", lesson=LESSON, forbid=BUILT_IN)
+buckets = Check(name="Buckets", lesson=LESSON, forbid=TORCH_VERSIONS)
 
 
 def _bucketed(answer: Answer, group: Any, weights: Tensor, x: Tensor, unused: bool) -> Any:
@@ -418,9 +418,9 @@ def _expect_bucketed(trial: Trial, *, group: RankGroup, unused: bool = False) ->
         own = [
             _own_gradients(weights, x[step, rank], unused and rank == 1) for rank in group.members
         ]
-        for place, rank in enumerate(group.members):
+        for index, rank in enumerate(group.members):
             what = f"{case}, step {step + 1}, rank {rank}"
-            _expect_mean(run.results[rank][step], own, place, what, advice[step])
+            _expect_mean(run.results[rank][step], own, index, what, advice[step])
     return run
 
 

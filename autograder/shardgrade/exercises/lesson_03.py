@@ -1,4 +1,4 @@
-"""Lesson 03: where the memory goes, recomputation, and numbers with fewer bits."""
+"""Lesson 03: memory use, activation recomputation, and low-precision formats."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -31,7 +31,7 @@ def _estimate(answer: Answer, cases: list[tuple[int, ...]]) -> list[Any]:
 
 @cache
 def _saved_bytes(config: Config, batch: int, seq: int) -> int:
-    """What autograd really saves, weights apart."""
+    """Measure the bytes that autograd saves for the backward pass, not counting the weights."""
     saved: dict[int, int] = {}
 
     def note(tensor: Tensor) -> Tensor:
@@ -199,7 +199,7 @@ segments = Check(name="plan_segments", lesson=LESSON)
 
 
 def _longest_last(blocks: int, cost: int, budget: int) -> int | None:
-    """By trying every count of segments."""
+    """Return the longest possible last segment, by trying every number of segments."""
     for count in range(1, blocks + 1):
         rooms = [(budget - index) // cost for index in range(count)]
         if min(rooms) >= 1 and sum(rooms) >= blocks:
@@ -346,7 +346,7 @@ def _launch_mixed(trial: Trial, cases: list[Any], ranks: int, case: str) -> Run:
 
 
 def _outcome(trial: Trial, name: str) -> tuple[list[Any], Tensor, Tensor]:
-    """What each rank ended with in that case, the first masters, and each microbatch's update."""
+    """Run the case `name`. Return each rank's result, the initial weights, and the true updates."""
     ranks, n = trial.vary(3, 2, 4), 5
     ones = torch.ones(2, n)
 

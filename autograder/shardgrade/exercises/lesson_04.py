@@ -1,4 +1,4 @@
-"""Lesson 04: a step across stages, where to cut them, and the weight that both ends share."""
+"""Lesson 04: a step across pipeline stages, partitioning the layers, and tied weights."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, combinations, pairwise

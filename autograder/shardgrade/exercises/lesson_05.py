@@ -1,4 +1,4 @@
-"""Lesson 05: GPipe as rows, as times and as a step, and GPT-2 made ready for torchgpipe."""
+"""Lesson 05: GPipe's schedule, its simulation and its step, and GPT-2's layers for torchgpipe."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,7 +19,7 @@ from shardgrade.exercises.pipelines import (
     brief,
     expect_boundary_bytes,
     expect_steps,
-    one_stage_a_rank,
+    one_stage_per_rank,
 )
 from shardgrade.expect import expect, expect_close
 from shardgrade.trial import Trial
@@ -32,7 +32,7 @@ row = Check(name="gpipe_row", lesson=LESSON)
 
 
 def _gpipes(trial: Trial) -> Iterator[tuple[str, Simulation]]:
-    return one_stage_a_rank(trial, [(2, 3), (4, trial.vary(12, 11, 13)), (3, 1), (1, 2), (5, 2)])
+    return one_stage_per_rank(trial, [(2, 3), (4, trial.vary(12, 11, 13)), (3, 1), (1, 2), (5, 2)])
 
 
 @row.criterion("the schedule is valid", points=1)

@@ -1,4 +1,4 @@
-"""Lesson 06: 1F1B as rows, as exchanges and as a step, and a loss that padding cannot flatter."""
+"""Lesson 06: 1F1B's schedule, its fused exchanges and its step, and a loss that ignores padding."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
@@ -23,8 +23,8 @@ from shardgrade.exercises.pipelines import (
     expect_boundary_bytes,
     expect_steps,
     leading_forwards,
-    one_stage_a_rank,
-    warmup_overruns,
+    one_stage_per_rank,
+    warmup_too_long,
 )
 from shardgrade.expect import expect, expect_close, expect_memory
 from shardgrade.trial import Own, Trial
@@ -36,7 +36,7 @@ row = Check(name="one_f_one_b", lesson=LESSON)
 
 
 def _usual(trial: Trial) -> Iterator[tuple[str, Simulation]]:
-    return one_stage_a_rank(
+    return one_stage_per_rank(
         trial, [(2, 3), (4, trial.vary(8, 7, 9)), (trial.vary(5, 6), 12), (1, 3)]
     )
 
@@ -87,7 +87,7 @@ def small(trial: Trial) -> None:
 @row.criterion("it works with fewer microbatches than ranks", points=1, after=small)
 def few(trial: Trial) -> None:
     shapes = [(3, 1), (trial.vary(4, 6), 2), (4, 3)]
-    for case, result in one_stage_a_rank(trial, shapes, warmup_overruns):
+    for case, result in one_stage_per_rank(trial, shapes, warmup_too_long):
         _expect_on_time(case, result)
 
 
@@ -100,7 +100,7 @@ def _swap(answer: Answer, own: Tensor, incoming: tuple[int, ...]) -> Any:
 
 
 class _DeviceWatch(TorchFunctionMode):
-    """Notes whether torch is ever given `device`. On a CPU, a result cannot show that."""
+    """Records whether `device` is ever passed to torch. On a CPU, the result cannot show that."""
 
     device, used = torch.device("cpu", 0), False
 
@@ -111,7 +111,7 @@ class _DeviceWatch(TorchFunctionMode):
 
 
 def _pass_along(answer: Answer, tensor: Tensor) -> list[Any]:
-    """Rank 0 sends alone and then receives alone; rank 1 does both at once. Then off the ends."""
+    """Rank 0 sends and then receives, and rank 1 does both at once. Both then try invalid peers."""
     dist.barrier()
     shape, device = tuple(tensor.shape), tensor.device
     if dist.get_rank() == 0:

@@ -1,4 +1,4 @@
-"""Lesson 07: versions of the weights in a pipeline that is never flushed."""
+"""Lesson 07: weight versions in a pipeline that is never flushed."""
 
 import gc
 import math
@@ -73,7 +73,7 @@ def _mark(weight: Any) -> tuple[float, ...]:
 
 
 def _snapshots(weight: Any, versions: set[tuple[float, ...]]) -> int:
-    """The live copies of any version of `weight`. A count of bytes would take in gradients too."""
+    """Count the live copies of any version of `weight`. Counting bytes would include gradients."""
     tensors = (t for t in gc.get_objects() if type(t) in (Tensor, nn.Parameter))
     alike = (t for t in tensors if t.shape == weight.shape and not t.is_meta)
     return len({t.data_ptr() for t in alike if _mark(t) in versions} - {weight.data_ptr()})
@@ -125,7 +125,7 @@ def _mixed_versions(history: list[Tensor], used: Tensor, x: Tensor, got: Tensor)
 
 
 def _expect_delayed(trial: Trial, method: str, depth: int, m: int, count: int) -> dict[str, Any]:
-    """Hold a run against its delayed updates. Returns its report."""
+    """Compare a run with a simulation of the delayed updates, and return its report."""
     weights, inputs = trial.randn(2, WIDTH, WIDTH) / WIDTH**0.5, trial.randn(count, WIDTH) / 2
     case, extra = f"{depth} in flight", () if method == "stash" else (m,)
     if extra:

@@ -1,4 +1,4 @@
-"""Lesson 08: several chunks a rank: where they go, in what order they run, and how many."""
+"""Lesson 08: interleaving several model chunks per rank: their placement, order and number."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -15,7 +15,7 @@ LESSON = "08_interleaving"
 
 
 def _as_lists(value: Any) -> Any:
-    """Lists, tuples and ranges are all as good as each other."""
+    """Convert tuples and ranges to lists, because an answer may return any of them."""
     return [_as_lists(item) for item in value] if isinstance(value, (list, tuple, range)) else value
 
 
@@ -94,13 +94,13 @@ def _why_invalid(v: int, group: int, rows: Sequence[Sequence[str]], m: int) -> s
 
 
 def _longer_warmup(first: Simulation, second: Simulation) -> bool:
-    """Whether any rank begins with more forwards in the first step than in the second."""
+    """Whether any rank's warm-up is longer in `first` than in `second`."""
     rows = zip(first.schedule.order, second.schedule.order)
     return any(leading_forwards(one) > leading_forwards(other) for one, other in rows)
 
 
 def _interleavings(trial: Trial, short: bool) -> Iterator[tuple[str, Simulation, Simulation]]:
-    """Each case, with the answer's simulation and Megatron-LM's."""
+    """Yield each case's name, with the simulations of the answer and of Megatron-LM's schedule."""
     shapes = [(2, 4, 2, 2), (4, trial.vary(16, 12, 20), 2, 4), (3, 9, 3, 3), (2, 8, 4, 4)]
     if short:
         shapes = [(2, 5, 2, 3), (4, trial.vary(7, 11), 2, 4), (4, 2, 2, 2), (1, 1, 3, 1)]
@@ -158,7 +158,7 @@ chunks = Check(name="best_chunks", lesson=LESSON)
 
 
 def _makespans(p: int, m: int, costs: dict[int, tuple[float, float]]) -> dict[int, float]:
-    """By v, from the time of a stage's forward and of a message at that v."""
+    """Return the makespan for each v. `costs[v]` is the times of a forward pass and a message."""
     return {
         v: simulate(generate("interleaved", p, m, v, p), Costs(F=f, B=2 * f, p2p=latency)).makespan
         for v, (f, latency) in costs.items()

@@ -1,4 +1,4 @@
-"""Lesson 09: backward in two halves, and the schedules that fill the bubble with the second."""
+"""Lesson 09: splitting the backward pass into I and W, and filling the bubble with W."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -12,9 +12,9 @@ from shardgrade.criteria import Check
 from shardgrade.exercises.common import diagnose, is_sequence
 from shardgrade.exercises.pipelines import (
     brief,
-    one_stage_a_rank,
+    one_stage_per_rank,
     simulated,
-    warmup_overruns,
+    warmup_too_long,
 )
 from shardgrade.expect import expect, expect_close
 from shardgrade.trial import Trial
@@ -26,7 +26,7 @@ split = Check(name="SplitLinear", lesson=LESSON)
 
 
 def _split(answer: Any, weight: Tensor, inputs: Tensor, uses: int, halve: bool) -> dict[str, Any]:
-    """Every microbatch's F and I, then every W. The loss is ½‖y‖²."""
+    """Run every microbatch's F and I, and then every W. The loss is ½‖y‖²."""
     weight = nn.Parameter(weight)
     if halve:  # as data parallelism on two ranks might
         weight.register_hook(lambda grad: None if grad is None else grad / 2)
@@ -109,7 +109,7 @@ zb = Check(name="zb1p_row", lesson=LESSON)
 
 
 def _zero_bubbles(trial: Trial) -> Iterator[tuple[str, Simulation]]:
-    return one_stage_a_rank(
+    return one_stage_per_rank(
         trial, [(2, 4), (4, trial.vary(8, 9, 10)), (trial.vary(5, 6), 12), (1, 2)]
     )
 
@@ -139,8 +139,8 @@ def _expect_third_of_the_bubble(case: str, result: Simulation) -> None:
 @zb.criterion("the schedule is valid, and has only F, I and W", points=1)
 def valid(trial: Trial) -> None:
     for case, result in _zero_bubbles(trial):
-        whole = [a for row in result.schedule.rows for (a,) in row if a.kind == "B"]
-        expect(not whole, f"{case}: it has a B. Use I and W for every backward.")
+        full = [a for row in result.schedule.rows for (a,) in row if a.kind == "B"]
+        expect(not full, f"{case}: it has a B. Use I and W for every backward.")
 
 
 @zb.criterion("the bubble is a third of 1F1B's", points=2, after=valid)
@@ -162,7 +162,7 @@ def small(trial: Trial) -> None:
 @zb.criterion("it works with fewer microbatches than ranks", points=1, after=fast)
 def few(trial: Trial) -> None:
     shapes = [(3, 1), (trial.vary(4, 6), 2), (4, 3)]
-    for case, result in one_stage_a_rank(trial, shapes, warmup_overruns):
+    for case, result in one_stage_per_rank(trial, shapes, warmup_too_long):
         _expect_third_of_the_bubble(case, result)
 
 
@@ -172,7 +172,7 @@ _WORDS = {"W", "Fn;Bf", "Ff;Bn", *(kind + way for kind in "FBI" for way in "nf")
 
 
 def _numbered(words: list[str], rank: int, p: int, m: int, case: str) -> list[str]:
-    """As the lesson's `numbered`, with a reason for each way in which it can fail."""
+    """Like the lesson's `numbered`, but it explains each way in which the codes can be invalid."""
     down, up = (rank, 0), (p - 1 - rank, m // 2)
     copies = dict(zip("nf", (down, up) if rank < p // 2 else (up, down)))
     counters = {(f, way): count(copies[way][1]) for f in (True, False) for way in "nf"}

@@ -15,15 +15,15 @@ from shardgrade.exercises.common import (
     diagnose,
 )
 from shardgrade.exercises.sliced import (
-    TORCHS_LAYERS,
-    TORCHS_OWN,
-    Bench,
+    TORCH_COLLECTIVES,
+    TORCH_TENSOR_PARALLEL,
+    CaseSuite,
     RankCase,
-    Seen,
-    causal_heads,
+    RankResult,
+    apply_operator,
+    causal_attention,
     differentiate,
     draw,
-    pair_of,
 )
 from shardgrade.expect import expect, expect_close
 from shardgrade.trial import Trial
@@ -81,12 +81,12 @@ def _residual_case(trial: Trial, p: int) -> list[RankCase]:
 
 
 def _call_operator(answer: Answer, args: dict[str, Any], group: Any) -> Any:
-    out = pair_of(answer, args, group)
+    out = apply_operator(answer, args, group)
     return out + args["x"] if "residual" in args and torch.is_tensor(out) else out
 
 
-operators = Bench(
-    exercise=Check(name="f_and_g", lesson=LESSON, forbid=TORCHS_OWN),
+operators = CaseSuite(
+    exercise=Check(name="f_and_g", lesson=LESSON, forbid=TORCH_COLLECTIVES),
     cases=_operator_cases,
     adapt=_call_operator,
 )
@@ -111,10 +111,10 @@ def _row_cases(trial: Trial, p: int) -> list[list[RankCase]]:
     cases = []
     for leading in [(2, 3), (4,), ()]:
         x, weight = draw(trial, *leading, inputs), draw(trial, outputs, inputs)
-        bias, upstream = draw(trial, outputs), draw(trial, *leading, outputs)
-        whole = {"input": x, "weight": weight, "bias": bias}
-        out, grads = differentiate(F.linear, whole, upstream)
-        parts = []
+        bias, grad_output = draw(trial, outputs), draw(trial, *leading, outputs)
+        full = {"input": x, "weight": weight, "bias": bias}
+        out, grads = differentiate(F.linear, full, grad_output)
+        by_rank = []
         for rank in range(p):
             own_x, own_weight, grad_x, grad_weight = (
                 t.chunk(p, -1)[rank].clone() for t in (x, weight, grads["input"], grads["weight"])
@@ -131,13 +131,15 @@ def _row_cases(trial: Trial, p: int) -> list[list[RankCase]]:
             case, budget = f"x of shape {tuple(own_x.shape)}", _all_reduce_bytes(out, p)
             args = {"x": own_x, "weight": own_weight, "bias": bias}
             wanted = {"x": grad_x, "weight": grad_weight, "bias": grads["bias"]}
-            parts.append(RankCase(case, args, {"the output": out}, upstream, wanted, budget, known))
-        cases.append(parts)
+            by_rank.append(
+                RankCase(case, args, {"the output": out}, grad_output, wanted, budget, known)
+            )
+        cases.append(by_rank)
     return cases
 
 
-row = Bench(
-    exercise=Check(name="row_parallel_linear", lesson=LESSON, forbid=TORCHS_LAYERS),
+row = CaseSuite(
+    exercise=Check(name="row_parallel_linear", lesson=LESSON, forbid=TORCH_TENSOR_PARALLEL),
     cases=_row_cases,
 )
 row_values = row.values("the full output on every rank", points=2)
@@ -147,7 +149,7 @@ row.bytes_sent(
     points=1,
     after=row_gradients,
     advice="The limit is one all-reduce of the output.",
-    cause=lambda seen: "Gather neither x nor the weight." if seen.calls("all_gather") else "",
+    cause=lambda result: "Gather neither x nor the weight." if result.calls("all_gather") else "",
 )
 row.exercise.safe_on_nccl(points=1, after=row_gradients)
 
@@ -155,8 +157,8 @@ row.exercise.safe_on_nccl(points=1, after=row_gradients)
 fused = Check(name="qkv_shard", lesson=LESSON)
 
 
-def _own_heads(whole: Tensor, rank: int, ranks: int) -> Tensor:
-    return whole.unflatten(0, (3, ranks, -1))[:, rank].flatten(0, 1).clone()
+def _own_heads(full: Tensor, rank: int, ranks: int) -> Tensor:
+    return full.unflatten(0, (3, ranks, -1))[:, rank].flatten(0, 1).clone()
 
 
 def _shards(answer: Answer, cases: list[tuple[Tensor, int, int]]) -> list[tuple[Any, bool]]:
@@ -165,16 +167,16 @@ def _shards(answer: Answer, cases: list[tuple[Tensor, int, int]]) -> list[tuple[
 
 
 def _expect_heads(trial: Trial, *columns: int) -> None:
-    whole = draw(trial, 3 * trial.vary(24, 36, 48), *columns)
-    cases = [(whole, rank, ranks) for ranks in (2, 3, 4, 1) for rank in range(ranks)]
+    full = draw(trial, 3 * trial.vary(24, 36, 48), *columns)
+    cases = [(full, rank, ranks) for ranks in (2, 3, 4, 1) for rank in range(ranks)]
     found = trial.launch(_shards, cases, ranks=1).results[0]
     for (_, rank, ranks), (got, is_view) in zip(cases, found):
         what = f"rank {rank} of {ranks}: the shard"
         one_range = "That is one range of consecutive rows, which mixes queries, keys and values."
         strided = "Every p-th row breaks the heads apart. A head's rows are consecutive."
-        mistakes = {one_range: whole.chunk(ranks)[rank], strided: whole[rank::ranks]}
+        mistakes = {one_range: full.chunk(ranks)[rank], strided: full[rank::ranks]}
         hint = diagnose(mistakes, "Take this rank's heads of q, then k, then v.")
-        expect_close(got, _own_heads(whole, rank, ranks), what, hint)
+        expect_close(got, _own_heads(full, rank, ranks), what, hint)
         expect(not is_view, f"{what} is a view, and keeps the full parameter in memory.")
 
 
@@ -186,42 +188,44 @@ def _attention_cases(trial: Trial, p: int) -> list[list[RankCase]]:
     length, h, heads = trial.vary(5, 4, 7), 24, trial.vary(12, 6)
     shapes = {"x": (2, length, h), "qkv": (3 * h, h), "qkv_bias": (3 * h,)}
     shapes |= {"out": (h, h), "out_bias": (h,)}
-    whole = {name: 0.5 * draw(trial, *shape) for name, shape in shapes.items()}
-    upstream = draw(trial, 2, length, h)
+    full = {name: 0.5 * draw(trial, *shape) for name, shape in shapes.items()}
+    grad_output = draw(trial, 2, length, h)
 
     def attend(size: int = h // heads, causal: bool = True, **w: Tensor) -> Tensor:
-        mixed = causal_heads(F.linear(w["x"], w["qkv"], w["qkv_bias"]), size, causal)
+        mixed = causal_attention(F.linear(w["x"], w["qkv"], w["qkv_bias"]), size, causal)
         return F.linear(mixed, w["out"], w["out_bias"])
 
-    def cut(w: dict[str, Tensor], rank: int) -> dict[str, Tensor]:
+    def shard_of(w: dict[str, Tensor], rank: int) -> dict[str, Tensor]:
         own = {name: _own_heads(w[name], rank, p) for name in ("qkv", "qkv_bias")}
         return w | own | {"out": w["out"].chunk(p, 1)[rank].clone()}
 
-    out, grads = differentiate(attend, whole, upstream)
+    out, grads = differentiate(attend, full, grad_output)
     wrong = {
-        "Tokens see the future: attention must be causal.": attend(h // heads, False, **whole),
-        EARLY_BIAS: out + (p - 1) * whole["out_bias"],
-        "The output's bias is missing.": out - whole["out_bias"],
+        "Tokens see the future: attention must be causal.": attend(h // heads, False, **full),
+        EARLY_BIAS: out + (p - 1) * full["out_bias"],
+        "The output's bias is missing.": out - full["out_bias"],
     }
     if h % (heads * p) == 0:
         advice = "`heads` counts the full layer's heads; this rank has only 1/p of them."
-        wrong[advice] = attend(h // heads // p, True, **whole)
-    parts = []
+        wrong[advice] = attend(h // heads // p, True, **full)
+    by_rank = []
     for rank in range(p):
-        args: dict[str, Any] = cut(whole, rank)
-        term = differentiate(attend, args, upstream)[1]["x"]
+        args: dict[str, Any] = shard_of(full, rank)
+        partial_sum = differentiate(attend, args, grad_output)[1]["x"]
         alone = {"That is only the partial sum of this rank's heads.": attend(**args)}
-        known = {"the output": wrong | alone, "x": {UNREDUCED: term, TWICE: p * grads["x"]}}
+        known = {"the output": wrong | alone, "x": {UNREDUCED: partial_sum, TWICE: p * grads["x"]}}
         budget, outputs = 2 * _all_reduce_bytes(out, p), {"the output": out}
         args["heads"] = heads
-        parts.append(
-            RankCase(f"{heads} heads", args, outputs, upstream, cut(grads, rank), budget, known)
+        by_rank.append(
+            RankCase(
+                f"{heads} heads", args, outputs, grad_output, shard_of(grads, rank), budget, known
+            )
         )
-    return [parts]
+    return [by_rank]
 
 
-attention = Bench(
-    exercise=Check(name="parallel_attention", lesson=LESSON, forbid=TORCHS_LAYERS),
+attention = CaseSuite(
+    exercise=Check(name="parallel_attention", lesson=LESSON, forbid=TORCH_TENSOR_PARALLEL),
     cases=_attention_cases,
 )
 attention_values = attention.values("the output matches the unsharded layer", points=2)
@@ -231,16 +235,16 @@ attention.bytes_sent(
     points=1,
     after=attention_gradients,
     advice="The limit is one all-reduce in the forward pass and one in the backward pass.",
-    cause=lambda seen: (
+    cause=lambda result: (
         "It makes 4 all-reduces. Do q, k and v share one f?"
-        if len(seen.calls("all_reduce")) == 4
+        if len(result.calls("all_reduce")) == 4
         else ""
     ),
 )
 
 
-def _careless_losses(logits: Tensor, targets: Tensor, bounds: list[int]) -> dict[str, Any]:
-    """What two known mistakes give, for targets without padding."""
+def _wrong_losses(logits: Tensor, targets: Tensor, bounds: list[int]) -> dict[str, Any]:
+    """Return the losses that two known mistakes give, for targets without padding."""
     shards = [logits[:, start:stop] for start, stop in pairwise(bounds)]
     own_maximum = torch.cat([shard - shard.amax(-1, keepdim=True) for shard in shards], -1)
     advice = "Each rank subtracted its own maximum. All ranks must subtract the same maximum."
@@ -256,9 +260,9 @@ def _careless_losses(logits: Tensor, targets: Tensor, bounds: list[int]) -> dict
     return found
 
 
-def _gathers_logits(seen: Seen) -> str:
-    largest = max(call.numel for call in seen.trace.calls[seen.rank])
-    is_logits = largest >= seen.part.args["logits"].numel()
+def _gathers_logits(result: RankResult) -> str:
+    largest = max(call.numel for call in result.trace.calls[result.rank])
+    is_logits = largest >= result.case.args["logits"].numel()
     return "Do not gather the logits: reduce a few numbers for each token." if is_logits else ""
 
 
@@ -276,10 +280,10 @@ def _loss_cases(trial: Trial, p: int) -> list[list[RankCase]]:
         targets[: len(edges)] = torch.tensor(edges)
         if is_padded:
             targets[-3:] = IGNORE
-        upstream = torch.tensor(0.5, dtype=torch.float64)
-        whole = logits.clone().requires_grad_()
-        loss = F.cross_entropy(whole, targets, reduction="sum")
-        (grad,), loss = torch.autograd.grad(loss, whole, upstream), loss.detach()
+        grad_output = torch.tensor(0.5, dtype=torch.float64)
+        full = logits.clone().requires_grad_()
+        loss = F.cross_entropy(full, targets, reduction="sum")
+        (grad,), loss = torch.autograd.grad(loss, full, grad_output), loss.detach()
         padding = logits[targets == IGNORE]
         spill = padding.logsumexp(-1).sum()
         padded = [loss + spill, loss + spill - padding.amax(-1).sum()] if is_padded else []
@@ -288,23 +292,23 @@ def _loss_cases(trial: Trial, p: int) -> list[list[RankCase]]:
             "Padding was counted: an IGNORE target adds nothing.": padded,
         }
         if not (is_padded or is_large):
-            wrong |= _careless_losses(logits, targets, bounds)
-        parts, overflow = [], OVERFLOW if is_large else ""
+            wrong |= _wrong_losses(logits, targets, bounds)
+        by_rank, overflow = [], OVERFLOW if is_large else ""
         for start, stop in zip(bounds, bounds[1:]):
             own = grad[:, start:stop]
             known = {"the loss": wrong, "logits": {TWICE: p * own}}
             args = {"logits": logits[:, start:stop].clone(), "targets": targets, "start": start}
             budget = 4 * _all_reduce_bytes(targets, p)
             outputs, grads = {"the loss": loss}, {"logits": own}
-            parts.append(
-                RankCase(case, args, outputs, upstream, grads, budget, known, overflow=overflow)
+            by_rank.append(
+                RankCase(case, args, outputs, grad_output, grads, budget, known, overflow=overflow)
             )
-        cases.append(parts)
+        cases.append(by_rank)
     return cases
 
 
-entropy = Bench(
-    exercise=Check(name="vocab_cross_entropy", lesson=LESSON, forbid=TORCHS_LAYERS),
+entropy = CaseSuite(
+    exercise=Check(name="vocab_cross_entropy", lesson=LESSON, forbid=TORCH_TENSOR_PARALLEL),
     cases=_loss_cases,
 )
 entropy_values = entropy.values("the loss, with uneven shards, padding and large logits", points=3)

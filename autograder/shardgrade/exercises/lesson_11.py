@@ -1,4 +1,4 @@
-"""Lesson 11: sequence parallelism, and the two things that it silently breaks."""
+"""Lesson 11: sequence parallelism, and its effects on gradients and on dropout."""
 
 from typing import Any
 
@@ -14,14 +14,14 @@ from shardgrade.exercises.common import (
     diagnose,
 )
 from shardgrade.exercises.sliced import (
-    TORCHS_LAYERS,
-    TORCHS_OWN,
-    Bench,
+    TORCH_COLLECTIVES,
+    TORCH_TENSOR_PARALLEL,
+    CaseSuite,
     RankCase,
-    causal_heads,
+    apply_operator,
+    causal_attention,
     differentiate,
     draw,
-    pair_of,
 )
 from shardgrade.expect import expect, expect_close, expect_memory
 from shardgrade.trial import Own, RankGroup, Trial
@@ -32,41 +32,43 @@ SCRAMBLED = (
     "The batch and the ranks are mixed up: collectives concatenate and split on dimension 0."
 )
 BY_ALL_REDUCE = "An all-reduce sends twice as much as the reduce-scatter needs."
-WHOLE = ("norm1", "norm1_bias", "out_bias", "norm2", "norm2_bias", "down_bias")
+REPLICATED = ("norm1", "norm1_bias", "out_bias", "norm2", "norm2_bias", "down_bias")
 
 
-def _gather_bytes(whole: Tensor, ranks: int) -> float:
-    return (ranks - 1) / ranks * whole.nbytes
+def _gather_bytes(full: Tensor, ranks: int) -> float:
+    return (ranks - 1) / ranks * full.nbytes
 
 
 def _operator_cases(trial: Trial, p: int) -> list[list[RankCase]]:
     shape = (p * trial.vary(2, 3, 4), 2 * p, 5)
-    whole, terms = draw(trial, *shape), draw(trial, p, *shape)
-    shards, totals = whole.chunk(p, 1), terms.sum(0).chunk(p, 1)
-    budget = 2 * _gather_bytes(whole, p)
+    full, partial_sums = draw(trial, *shape), draw(trial, p, *shape)
+    shards, totals = full.chunk(p, 1), partial_sums.sum(0).chunk(p, 1)
+    budget = 2 * _gather_bytes(full, p)
     viewed = torch.cat(shards).view(shape)
     enters, leaves = [], []
-    for rank, (shard, term, total) in enumerate(zip(shards, terms, totals)):
+    for rank, (shard, partial_sum, total) in enumerate(zip(shards, partial_sums, totals)):
         sums = {
-            UNSUMMED: term.chunk(p, 1)[rank],
+            UNSUMMED: partial_sum.chunk(p, 1)[rank],
             "That is the mean. The partial sums must be added.": total / p,
-            SCRAMBLED: terms.sum(0).chunk(p)[rank].reshape(total.shape),
+            SCRAMBLED: partial_sums.sum(0).chunk(p)[rank].reshape(total.shape),
         }
         known = {"the output": {SCRAMBLED: viewed}, "x": sums}
         args = {"which": 0, "x": shard.contiguous()}
-        enters.append(RankCase("g", args, {"the output": whole}, term, {"x": total}, budget, known))
+        enters.append(
+            RankCase("g", args, {"the output": full}, partial_sum, {"x": total}, budget, known)
+        )
         known = {"the output": sums, "x": {SCRAMBLED: viewed}}
-        args, outputs = {"which": 1, "x": term}, {"the output": total}
+        args, outputs = {"which": 1, "x": partial_sum}, {"the output": total}
         leaves.append(
-            RankCase("g_bar", args, outputs, shard.contiguous(), {"x": whole}, budget, known)
+            RankCase("g_bar", args, outputs, shard.contiguous(), {"x": full}, budget, known)
         )
     return [enters, leaves]
 
 
-operators = Bench(
-    exercise=Check(name="g_and_g_bar", lesson=LESSON, forbid=TORCHS_OWN),
+operators = CaseSuite(
+    exercise=Check(name="g_and_g_bar", lesson=LESSON, forbid=TORCH_COLLECTIVES),
     cases=_operator_cases,
-    adapt=pair_of,
+    adapt=apply_operator,
 )
 operators_values = operators.values(
     "forward",
@@ -83,34 +85,37 @@ operators.bytes_sent(
     points=1,
     after=operators_gradients,
     advice="The limit is the bytes of one all-gather in each pass.",
-    cause=lambda seen: BY_ALL_REDUCE if seen.calls("all_reduce") else "",
+    cause=lambda result: BY_ALL_REDUCE if result.calls("all_reduce") else "",
 )
 
 
 def _linear_cases(trial: Trial, p: int) -> list[list[RankCase]]:
     length, h, outputs = p * trial.vary(4, 3, 5), 8, p * 3
-    whole = {"input": draw(trial, 2, length, h), "weight": draw(trial, outputs, h)}
-    whole["bias"], upstream = draw(trial, outputs), draw(trial, 2, length, outputs)
-    out, grads = differentiate(F.linear, whole, upstream)
+    full = {"input": draw(trial, 2, length, h), "weight": draw(trial, outputs, h)}
+    full["bias"], grad_output = draw(trial, outputs), draw(trial, 2, length, outputs)
+    out, grads = differentiate(F.linear, full, grad_output)
 
-    def cut(w: dict[str, Tensor], rank: int) -> dict[str, Tensor]:
+    def shard_of(w: dict[str, Tensor], rank: int) -> dict[str, Tensor]:
         pieces = w["input"].chunk(p, 1), w["weight"].chunk(p), w["bias"].chunk(p)
         return {name: t[rank].contiguous() for name, t in zip(("x", "weight", "bias"), pieces)}
 
-    parts = []
-    for rank, own in enumerate(upstream.chunk(p, -1)):
-        args, rows = cut(whole, rank), own.chunk(p, 1)[rank]
+    by_rank = []
+    for rank, own in enumerate(grad_output.chunk(p, -1)):
+        args, rows = shard_of(full, rank), own.chunk(p, 1)[rank]
         local = rows.flatten(0, 1).T @ args["x"].flatten(0, 1)
         advice = "That counts only this rank's tokens. The weight was applied to all the tokens."
         known = {"x": {UNSUMMED: rows @ args["weight"]}, "weight": {advice: local}}
-        found, budget = {"the output": out.chunk(p, -1)[rank]}, 3 * _gather_bytes(whole["input"], p)
+        found, budget = {"the output": out.chunk(p, -1)[rank]}, 3 * _gather_bytes(full["input"], p)
         case = f"{length} tokens"
-        parts.append(RankCase(case, args, found, own.contiguous(), cut(grads, rank), budget, known))
-    return [parts]
+        by_rank.append(
+            RankCase(case, args, found, own.contiguous(), shard_of(grads, rank), budget, known)
+        )
+    return [by_rank]
 
 
-linear = Bench(
-    exercise=Check(name="gathered_linear", lesson=LESSON, forbid=TORCHS_LAYERS), cases=_linear_cases
+linear = CaseSuite(
+    exercise=Check(name="gathered_linear", lesson=LESSON, forbid=TORCH_TENSOR_PARALLEL),
+    cases=_linear_cases,
 )
 linear_values = linear.values(
     "the output", points=1, hint="The output has this rank's columns, for all the tokens."
@@ -120,13 +125,13 @@ linear_gradients = linear.gradients(points=2, after=linear_values)
 
 @linear.exercise.criterion("saves only the shard", points=2, after=linear_gradients)
 def saves_the_shard(trial: Trial) -> None:
-    for seen in linear.seen(trial):
-        saved, shard = seen.found["saved"], seen.part.args["x"].nbytes
+    for result in linear.results(trial):
+        saved, shard = result.found["saved"], result.case.args["x"].nbytes
         hint = "\nIs the gathered input saved, by you or by an F.linear that autograd can see?"
         expect_memory(
             saved <= shard,
-            f"{seen.where}: {saved:,} more bytes are alive after forward, and x has {shard:,}."
-            + (hint if saved in (seen.ranks * shard, (seen.ranks + 1) * shard) else ""),
+            f"{result.where}: {saved:,} more bytes are alive after forward, and x has {shard:,}."
+            + (hint if saved in (result.ranks * shard, (result.ranks + 1) * shard) else ""),
         )
 
 
@@ -148,9 +153,9 @@ def _block(
     from_norm: tuple[bool, bool] = (False, False),
     **w: Tensor,
 ) -> Tensor:
-    """The block in one process. Each of the settings makes a known mistake."""
+    """The block on a single device. Each setting other than its default makes a known mistake."""
     normed = F.layer_norm(x, x.shape[-1:], w["norm1"], w["norm1_bias"])
-    mixed = causal_heads(F.linear(normed, w["qkv"], w["qkv_bias"]), 8)
+    mixed = causal_attention(F.linear(normed, w["qkv"], w["qkv_bias"]), 8)
     x = (normed if from_norm[0] else x) + F.linear(mixed, w["out"], bias_count * w["out_bias"])
     normed = F.layer_norm(x, x.shape[-1:], w["norm2"], w["norm2_bias"])
     hidden = F.gelu(F.linear(normed, w["up"], w["up_bias"]), approximate=gelu)
@@ -181,9 +186,9 @@ def _cut_block(w: dict[str, Tensor], rank: int, p: int) -> dict[str, Tensor]:
 
 def _block_cases(trial: Trial, p: int) -> list[list[RankCase]]:
     length = p * trial.vary(4, 3, 5)
-    whole: dict[str, Any] = {"x": draw(trial, 2, length, 48), **_weights(trial, 48)}
-    upstream = draw(trial, 2, length, 48)
-    out, grads = differentiate(_block, whole, upstream)
+    full: dict[str, Any] = {"x": draw(trial, 2, length, 48), **_weights(trial, 48)}
+    grad_output = draw(trial, 2, length, 48)
+    out, grads = differentiate(_block, full, grad_output)
     residual = "A residual starts from its norm's output. It must start from the norm's input."
     mistakes: dict[str, list[dict[str, Any]]] = {
         "A row-parallel layer's bias was added before the sum.": [{"bias_count": p}],
@@ -191,29 +196,31 @@ def _block_cases(trial: Trial, p: int) -> list[list[RankCase]]:
         'That is the exact GELU. The block uses approximate="tanh".': [{"gelu": "none"}],
         residual: [{"from_norm": at} for at in [(True, False), (False, True), (True, True)]],
     }
-    wrong = {why: [_block(**way, **whole) for way in ways] for why, ways in mistakes.items()}
+    wrong = {why: [_block(**way, **full) for way in ways] for why, ways in mistakes.items()}
     summed = "It is summed over the ranks already. Leave each rank's partial sum as it is."
-    parts = []
+    by_rank = []
     for rank in range(p):
-        own_out, own_upstream = (t.chunk(p, 1)[rank] for t in (out, upstream))
-        wanted = {name: g for name, g in _cut_block(grads, rank, p).items() if name not in WHOLE}
-        known = {name: {summed: [p * grads[name]]} for name in WHOLE}
+        own_out, own_upstream = (t.chunk(p, 1)[rank] for t in (out, grad_output))
+        wanted = {
+            name: g for name, g in _cut_block(grads, rank, p).items() if name not in REPLICATED
+        }
+        known = {name: {summed: [p * grads[name]]} for name in REPLICATED}
         known["the output"] = {why: [t.chunk(p, 1)[rank] for t in wrong[why]] for why in wrong}
-        args, budget = _cut_block(whole, rank, p), 10 * _gather_bytes(out, p)
+        args, budget = _cut_block(full, rank, p), 10 * _gather_bytes(out, p)
         found = {"the output": own_out}
-        case, totals = f"{length} tokens", {name: grads[name] for name in WHOLE}
-        parts.append(
+        case, totals = f"{length} tokens", {name: grads[name] for name in REPLICATED}
+        by_rank.append(
             RankCase(case, args, found, own_upstream.contiguous(), wanted, budget, known, totals)
         )
-    return [parts]
+    return [by_rank]
 
 
 def _call_block(answer: Answer, args: dict[str, Tensor], group: Any) -> Any:
     return answer(args["x"], {name: w for name, w in args.items() if name != "x"}, 8, group)
 
 
-block = Bench(
-    exercise=Check(name="sp_block", lesson=LESSON, forbid=TORCHS_LAYERS),
+block = CaseSuite(
+    exercise=Check(name="sp_block", lesson=LESSON, forbid=TORCH_TENSOR_PARALLEL),
     cases=_block_cases,
     adapt=_call_block,
 )
@@ -223,16 +230,16 @@ block_gradients = block.gradients(points=1, after=block_values)
 
 @block.exercise.criterion("saves within 5% of 16/p units", points=2, after=block_gradients)
 def saves_its_share(trial: Trial) -> None:
-    for seen in block.seen(trial):
-        units = (seen.found["saved"] / seen.part.args["x"].nbytes + 1) / seen.ranks
+    for result in block.results(trial):
+        units = (result.found["saved"] / result.case.args["x"].nbytes + 1) / result.ranks
         hint = (
             "\nThe backward pass gathers too little. Does a column-parallel layer keep a "
             "gathered input?"
         )
-        gathers_again = seen.trace.bytes_sent[seen.rank] >= 0.95 * seen.part.budget
+        gathers_again = result.trace.bytes_sent[result.rank] >= 0.95 * result.case.max_bytes
         expect_memory(
-            units <= 1.05 * 16 / seen.ranks,
-            f"{seen.where}: it saves {units:.2f} units, and 16/p is {16 / seen.ranks:.2f}."
+            units <= 1.05 * 16 / result.ranks,
+            f"{result.where}: it saves {units:.2f} units, and 16/p is {16 / result.ranks:.2f}."
             + ("" if gathers_again else hint),
         )
 
@@ -268,7 +275,7 @@ def _finished(trial: Trial, *, group: RankGroup) -> Any:
         for name, before in own.items():
             got, total = run.results[rank].get(name), torch.stack([g[name] for g in grads]).sum(0)
             what = f"{group}: rank {rank}'s gradient of {name}"
-            if name in WHOLE:
+            if name in REPLICATED:
                 expect_close(got, total, what, diagnose({unchanged: before, mean: total / p}))
             else:
                 expect_close(got, before, what, complete)
@@ -285,7 +292,7 @@ def completes(trial: Trial) -> None:
 def one_message(trial: Trial) -> None:
     calls = _finished(trial, group=THREE).trace.calls[0]
     expect(len(calls) == 1, f"Rank 0 made {len(calls)} calls. Join the gradients into one buffer.")
-    needed = len(WHOLE) * trial.vary(12, 18, 24)
+    needed = len(REPLICATED) * trial.vary(12, 18, 24)
     expect(calls[0].numel <= needed, f"It sends {calls[0].numel} numbers; {needed} are enough.")
 
 

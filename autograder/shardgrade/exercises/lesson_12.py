@@ -1,4 +1,4 @@
-"""Lesson 12: attention over a sequence that no rank holds."""
+"""Lesson 12: ring attention, over a sequence that is sharded across ranks."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,8 +16,8 @@ from shardgrade.exercises.common import (
     diagnose,
     is_sequence,
 )
-from shardgrade.exercises.matmuls import MarkProducts, products_of
-from shardgrade.exercises.sliced import Bench, RankCase, Seen, differentiate, draw
+from shardgrade.exercises.matmuls import MarkMatmuls, matmuls_of
+from shardgrade.exercises.sliced import CaseSuite, RankCase, RankResult, differentiate, draw
 from shardgrade.expect import expect, expect_close, expect_memory
 from shardgrade.trial import RankGroup, Trial
 
@@ -86,7 +86,7 @@ def masked(trial: Trial) -> None:
 
 
 def _ring_problems(trial: Trial, p: int) -> Iterator[tuple[str, Tensor, Tensor, Tensor, Tensor]]:
-    """A layout's name, each rank's positions, each position's rank, (q, k, v, grad), the mask."""
+    """Yield (layout, each rank's positions, each position's rank, q/k/v/grad, causal mask)."""
     length = p * trial.vary(4, 3, 5)
     causal = torch.ones(length, length, dtype=torch.bool).tril()
     for layout, is_shuffled in ("consecutive shards", False), ("shuffled shards", True):
@@ -100,8 +100,8 @@ def _tokens(own: Tensor, **tensors: Tensor) -> dict[str, Tensor]:
     return {name: tensor[:, :, own] for name, tensor in tensors.items()}
 
 
-def _mislabelled(positions: Tensor, own: Tensor, labels: Tensor) -> Tensor:
-    """The mask of the queries at `own`, if the keys at `positions` are taken to be at `labels`."""
+def _mislabeled(positions: Tensor, own: Tensor, labels: Tensor) -> Tensor:
+    """Return the mask for the queries at `own`, if the keys' `positions` are read as `labels`."""
     return labels.flatten()[positions.flatten().argsort()] <= own[:, None]
 
 
@@ -116,10 +116,10 @@ def _forward_cases(trial: Trial, p: int) -> list[list[RankCase]]:
             args = _tokens(own, q=q, k=k, v=v) | {"positions": positions}
             wrong = {"That is attention to this rank's own keys only.": [alone[:, :, own]]}
             the_other_way = positions[(2 * rank - torch.arange(p)) % p]
-            masks = [_mislabelled(positions, own, at) for at in (the_other_way, own.expand(p, -1))]
+            masks = [_mislabeled(positions, own, at) for at in (the_other_way, own.expand(p, -1))]
             wrong[wrong_positions] = [_attend(args["q"], k, v, mask)[0] for mask in masks]
             outputs, budget = _tokens(own, out=out, lse=lse), (p - 1) * 2 * args["k"].nbytes
-            parts.append(RankCase(layout, args, outputs, budget=budget, mistakes={"out": wrong}))
+            parts.append(RankCase(layout, args, outputs, max_bytes=budget, mistakes={"out": wrong}))
         cases.append(parts)
     return cases
 
@@ -144,24 +144,26 @@ def _backward_cases(trial: Trial, p: int) -> list[list[RankCase]]:
             neighbour = dk[:, :, positions[(rank + 1) % p]]
             known = {"dk": {one_hop_short: neighbour, never_sent: stayed, overwritten: last}}
             outputs, budget = _tokens(own, dq=dq, dk=dk, dv=dv), (2 * p - 1) * 2 * args["k"].nbytes
-            parts.append(RankCase(layout, args, outputs, budget=budget, mistakes=known))
+            parts.append(RankCase(layout, args, outputs, max_bytes=budget, mistakes=known))
         cases.append(parts)
     return cases
 
 
-def _marking_products(answer: Answer, args: dict[str, Any], group: Any) -> Any:
-    with MarkProducts():
+def _marking_matmuls(answer: Answer, args: dict[str, Any], group: Any) -> Any:
+    with MarkMatmuls():
         return answer(*args.values(), group)
 
 
-def _flat_memory(bench: Bench, *, after: Criterion) -> None:
+def _flat_memory(bench: CaseSuite, *, after: Criterion) -> None:
     def test(trial: Trial) -> None:
         peaks = []
         for ranks in (4, 6):
-            for seen in bench.seen(trial, [RankGroup(ranks=ranks)]):
-                seen.expect_outputs("It is right on 2 and 3 ranks, but not on more.")
-            (case,) = (s for s in seen.run.trace.spans[seen.rank] if s.name == seen.span)
-            peaks.append((case.peak_memory - case.memory_before) / (2 * seen.part.args["k"].nbytes))
+            for result in bench.results(trial, [RankGroup(ranks=ranks)]):
+                result.expect_outputs("It is right on 2 and 3 ranks, but not on more.")
+            (case,) = (s for s in result.run.trace.spans[result.rank] if s.name == result.span)
+            peaks.append(
+                (case.peak_memory - case.memory_before) / (2 * result.case.args["k"].nbytes)
+            )
         expect_memory(
             peaks[1] < peaks[0] + 0.5,
             f"With the same shard, the peak is {peaks[0]:.1f} KV shards on 4 ranks and "
@@ -172,15 +174,15 @@ def _flat_memory(bench: Bench, *, after: Criterion) -> None:
     bench.exercise.criterion("memory does not grow with the ring", points=2, after=after)(test)
 
 
-def _one_hop_too_many(seen: Seen) -> str:
-    blocks = seen.trace.bytes_sent[seen.rank] / (2 * seen.part.args["k"].nbytes)
-    return "The last KV shard need not be passed on." if blocks == seen.ranks else ""
+def _one_hop_too_many(result: RankResult) -> str:
+    blocks = result.trace.bytes_sent[result.rank] / (2 * result.case.args["k"].nbytes)
+    return "The last KV shard need not be passed on." if blocks == result.ranks else ""
 
 
-forward = Bench(
+forward = CaseSuite(
     exercise=Check(name="ring_forward", lesson=LESSON, forbid=FORBIDDEN, calls=MESSAGES),
     cases=_forward_cases,
-    adapt=_marking_products,
+    adapt=_marking_matmuls,
 )
 forward_values = forward.values("out and lse", points=3)
 forward.subgroups(points=1, after=forward_values)
@@ -195,22 +197,22 @@ _flat_memory(forward, after=forward_values)
 
 @forward.exercise.criterion("messages travel during attention", points=1, after=forward_values)
 def overlaps(trial: Trial) -> None:
-    for seen in forward.seen(trial):
-        positions = seen.part.args["positions"]
-        if positions.amin(1).max() > positions[seen.rank].max():
+    for result in forward.results(trial):
+        positions = result.case.args["positions"]
+        if positions.amin(1).max() > positions[result.rank].max():
             continue  # some block is all in this rank's future, and an answer may skip it
-        products = [start for start, _ in products_of(seen.trace, seen.rank)]
-        for call in seen.trace.calls[seen.rank]:
+        matmuls = [start for start, _ in matmuls_of(result.trace, result.rank)]
+        for call in result.trace.calls[result.rank]:
             expect(
-                call.kind != "recv" or any(call.start <= start <= call.end for start in products),
-                f"{seen.where}: nothing was computed between posting a receive and waiting for it. "
+                call.kind != "recv" or any(call.start <= time <= call.end for time in matmuls),
+                f"{result.where}: nothing was computed between posting a receive and waiting for it. "
                 "Call pass_on, then attend, and only then wait.",
             )
 
 
 forward.exercise.safe_on_nccl(points=1, after=forward_values)
 
-backward = Bench(
+backward = CaseSuite(
     exercise=Check(name="ring_backward", lesson=LESSON, forbid=FORBIDDEN, calls=MESSAGES),
     cases=_backward_cases,
 )

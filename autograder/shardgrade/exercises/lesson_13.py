@@ -1,4 +1,4 @@
-"""Lesson 13: routing tokens to experts on other ranks, and what that does to load and gradients."""
+"""Lesson 13: routing tokens to experts on other ranks, load balancing, and expert gradients."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -16,9 +16,9 @@ from shardgrade.exercises.common import (
     is_sequence,
 )
 from shardgrade.exercises.sliced import (
-    TORCHS_LAYERS,
-    TORCHS_OWN,
-    Bench,
+    TORCH_COLLECTIVES,
+    TORCH_TENSOR_PARALLEL,
+    CaseSuite,
     RankCase,
     differentiate,
     draw,
@@ -108,22 +108,22 @@ def _exchange_cases(trial: Trial, p: int) -> list[list[RankCase]]:
         rows = [draw(trial, 3, int(n)).T for n in counts.sum(1)]
         grads = [draw(trial, 3, int(n)).T for n in counts.sum(0)]
 
-        def moved(parts: list[Tensor], table: Tensor, rank: int) -> Tensor:
-            return torch.cat([t.split(row.tolist())[rank] for t, row in zip(parts, table)])
+        def moved(by_rank: list[Tensor], table: Tensor, rank: int) -> Tensor:
+            return torch.cat([t.split(row.tolist())[rank] for t, row in zip(by_rank, table)])
 
-        parts = []
+        by_rank = []
         for rank in range(p):
             send, receive = counts[rank].tolist(), counts[:, rank].tolist()
             args = {"rows": rows[rank], "send": send, "receive": receive}
             outputs, back = {"the result": moved(rows, counts, rank)}, moved(grads, counts.T, rank)
             budget = (sum(send) + sum(receive) - 2 * send[rank]) * 3 * 8
-            parts.append(RankCase(case, args, outputs, grads[rank], {"rows": back}, budget))
-        cases.append(parts)
+            by_rank.append(RankCase(case, args, outputs, grads[rank], {"rows": back}, budget))
+        cases.append(by_rank)
     return cases
 
 
-moving = Bench(
-    exercise=Check(name="exchange", lesson=LESSON, forbid=TORCHS_OWN), cases=_exchange_cases
+moving = CaseSuite(
+    exercise=Check(name="exchange", lesson=LESSON, forbid=TORCH_COLLECTIVES), cases=_exchange_cases
 )
 moving_values = moving.values(
     "the rows that arrive", points=1, hint="They come in order of their senders."
@@ -137,7 +137,7 @@ moving.bytes_sent(
 )
 
 
-def _mixture(chosen: Tensor, x: Tensor, gates: Tensor, up: Tensor, down: Tensor) -> Tensor:
+def _moe_output(chosen: Tensor, x: Tensor, gates: Tensor, up: Tensor, down: Tensor) -> Tensor:
     hidden = F.gelu(torch.einsum("nh,nkih->nki", x, up[chosen]), approximate="tanh")
     return torch.einsum("nk,nki,nkhi->nh", gates, hidden, down[chosen])
 
@@ -150,13 +150,13 @@ def _is_gated_sum(row: Tensor, gates: Tensor, outputs: Tensor) -> bool:
     return bool(torch.isclose(sums, row, rtol=1e-4, atol=1e-5).all(-1).any())
 
 
-def _mixed_up(chosen: Tensor, whole: dict[str, Tensor], mine: Tensor, got: Tensor) -> str:
-    """What to say of an output that is made of the right rows in a wrong order."""
-    hidden = F.gelu(torch.einsum("nh,eih->nei", whole["x"], whole["up"]), approximate="tanh")
-    outputs = torch.einsum("nei,ehi->neh", hidden, whole["down"])  # by token, then by expert
-    slots = outputs[torch.arange(len(chosen))[:, None], chosen].flatten(0, 1)
-    tokens = list(zip(got.double(), whole["gates"][mine], outputs[mine]))
-    if all(_is_gated_sum(row, gates, slots) for row, gates, _ in tokens):
+def _mixed_up(chosen: Tensor, full: dict[str, Tensor], mine: Tensor, got: Tensor) -> str:
+    """Return advice if the output consists of the right rows in the wrong order."""
+    hidden = F.gelu(torch.einsum("nh,eih->nei", full["x"], full["up"]), approximate="tanh")
+    outputs = torch.einsum("nei,ehi->neh", hidden, full["down"])  # by token, then by expert
+    assignments = outputs[torch.arange(len(chosen))[:, None], chosen].flatten(0, 1)
+    tokens = list(zip(got.double(), full["gates"][mine], outputs[mine]))
+    if all(_is_gated_sum(row, gates, assignments) for row, gates, _ in tokens):
         return "The experts' outputs are right, but the order of the rows is not. Undo each sort."
     if all(_is_gated_sum(row, gates, own) for row, gates, own in tokens):
         return "Tokens went to the wrong experts. Rows arrive grouped by sender, not by expert."
@@ -173,13 +173,13 @@ def _layer_cases(trial: Trial, p: int) -> list[list[RankCase]]:
         sizes = [tokens_on_rank_0, *(5 + rank for rank in range(1, p))]
         n = sum(sizes)
         choices = draw(trial, n, experts_in_use)
-        chosen, upstream = choices.topk(top_k).indices, draw(trial, n, h)
-        whole = {"x": draw(trial, n, h), "gates": draw(trial, n, top_k).abs()}
-        whole |= {"up": draw(trial, own * p, 12, h), "down": draw(trial, own * p, h, 12)}
-        out, grads = differentiate(lambda c=chosen, **w: _mixture(c, **w), whole, upstream)
-        ungated = _mixture(chosen, **whole | {"gates": torch.ones_like(whole["gates"])})
+        chosen, grad_output = choices.topk(top_k).indices, draw(trial, n, h)
+        full = {"x": draw(trial, n, h), "gates": draw(trial, n, top_k).abs()}
+        full |= {"up": draw(trial, own * p, 12, h), "down": draw(trial, own * p, h, 12)}
+        out, grads = differentiate(lambda c=chosen, **w: _moe_output(c, **w), full, grad_output)
+        ungated = _moe_output(chosen, **full | {"gates": torch.ones_like(full["gates"])})
         home = torch.arange(p).repeat_interleave(torch.tensor(sizes))[:, None]
-        parts = []
+        by_rank = []
         for rank in range(p):
             mine = home[:, 0] == rank
             args, wanted = (
@@ -187,7 +187,7 @@ def _layer_cases(trial: Trial, p: int) -> list[list[RankCase]]:
                     name: t[mine] if name in ("x", "gates") else t.chunk(p)[rank]
                     for name, t in w.items()
                 }
-                for w in (whole, grads)
+                for w in (full, grads)
             )
             args = {"x": args.pop("x"), "gates": args.pop("gates"), "chosen": chosen[mine], **args}
             travelling = int(((home == rank) != (chosen // own == rank)).sum())
@@ -195,15 +195,16 @@ def _layer_cases(trial: Trial, p: int) -> list[list[RankCase]]:
             budget = 8 * (2 * travelling * (h + 2) + p * p * own)
             known = {"the output": {"The gates were not applied.": ungated[mine]}}
             outputs = {"the output": out[mine]}
-            part = RankCase(case, args, outputs, upstream[mine], wanted, budget, known)
-            part.explain = partial(_mixed_up, chosen, whole, mine)
-            parts.append(part)
-        cases.append(parts)
+            part = RankCase(case, args, outputs, grad_output[mine], wanted, budget, known)
+            part.explain = partial(_mixed_up, chosen, full, mine)
+            by_rank.append(part)
+        cases.append(by_rank)
     return cases
 
 
-layer = Bench(
-    exercise=Check(name="expert_layer", lesson=LESSON, forbid=TORCHS_LAYERS), cases=_layer_cases
+layer = CaseSuite(
+    exercise=Check(name="expert_layer", lesson=LESSON, forbid=TORCH_TENSOR_PARALLEL),
+    cases=_layer_cases,
 )
 layer_values = layer.values("the output, also when a rank or an expert has no token", points=3)
 layer_gradients = layer.gradients(points=2, after=layer_values)
@@ -231,7 +232,7 @@ def _skewed_loads(trial: Trial, ranks: int, each: int) -> list[int]:
 
 
 def _advice(held: list[list[int]]) -> str:
-    """What can be seen to be wrong with a placement, given as the loads on each rank."""
+    """Return advice on a placement, which is given as the experts' loads on each rank."""
     busiest = max(held, key=sum)
     heavy = sorted(load for own in held for load in own)[-len(held)]
     if sum(load >= heavy for load in busiest) > len(held) / 2:

@@ -1,4 +1,4 @@
-"""Lesson 14: ZeRO's three stages. Right numbers are not enough: memory and bytes are measured."""
+"""Lesson 14: the three stages of ZeRO, graded on values, memory and bytes sent."""
 
 import gc
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ from shardlab.ranks import Run
 from shardlab.trace import Span, span
 
 LESSON = "14_zero"
-BUILT_IN = [
+TORCH_VERSIONS = [
     "torch.distributed.fsdp",
     "torch.distributed.optim.zero_redundancy_optimizer",
     "torch.nn.parallel.DistributedDataParallel",
@@ -36,7 +36,7 @@ BUILT_IN = [
 def _launch(
     trial: Trial, driver: Answer, own: list[Any], *, group: RankGroup, bytes_per_peer: int
 ) -> tuple[Run, list[Any]]:
-    """The run, and the members' results. `own` has each member's arguments."""
+    """Return the run and the members' results. `own` has each member's arguments."""
     given = (Own(values, group.members) for values in zip(*own))
     run = trial.launch_group(driver, *given, group=group, travels=(group.size - 1) * bytes_per_peer)
     return run, [run.results[rank] for rank in group.members]
@@ -54,7 +54,7 @@ def _spans(run: Run, name: str) -> list[Span]:
     return [next(s for s in reversed(spans) if s.name == name) for spans in run.trace.spans]
 
 
-def _expect_passes(run: Run, name: str, nbytes: int, passes: int, if_all_reduced: str) -> None:
+def _expect_transfers(run: Run, name: str, nbytes: int, passes: int, if_all_reduced: str) -> None:
     ranks, trace = len(run.results), run.trace.within(name)
     made = sum(trace.bytes_sent) / ((ranks - 1) * nbytes)
     all_reduced = any(call.kind == "all_reduce" for call in trace.calls[0])
@@ -112,7 +112,7 @@ def accumulated_traffic(trial: Trial) -> None:
     _expect_costs(trial, 1, True, [once, once, *each])
 
 
-adam = Check(name="ShardedAdam", lesson=LESSON, forbid=BUILT_IN)
+adam = Check(name="ShardedAdam", lesson=LESSON, forbid=TORCH_VERSIONS)
 _LR = 0.1
 
 
@@ -156,8 +156,8 @@ def _adam_hint(start: Tensor, slope: Tensor, members: Sequence[int], got: Tensor
         "That is AdamW, which also decays the weights. Use Adam.": _adam(start, mean, decay=0.01),
         "Adam restarts in each step. Keep its moments.": reduce(_adam, mean.split(1), start),
     }
-    for place, rank in enumerate(members):
-        mistakes[f"That comes from rank {rank}'s gradient alone."] = _adam(start, slope[:, place])
+    for member, rank in enumerate(members):
+        mistakes[f"That comes from rank {rank}'s gradient alone."] = _adam(start, slope[:, member])
     # As strict as the criterion: under Adam, a mistake may give almost the right weights.
     return diagnose(mistakes, rtol=1e-4, atol=1e-4)(got)
 
@@ -167,7 +167,7 @@ def _expect_adam(trial: Trial, *, group: RankGroup, shapes: list[tuple[int, ...]
     starts = [trial.randn(*shape) for shape in shapes]
     slopes = [trial.randn(3, group.size, *shape) for shape in shapes]
     slopes[-1] *= 1e-8  # Adam hides a wrong factor, except where gradients are near its epsilon
-    own = [(starts, [slope[:, place] for slope in slopes]) for place in range(group.size)]
+    own = [(starts, [slope[:, member] for slope in slopes]) for member in range(group.size)]
     run, results = _launch(trial, _descend, own, group=group, bytes_per_peer=_nbytes(starts))
     for rank, weights in zip(group.members, results):
         for start, slope, got in zip(starts, slopes, weights):
@@ -196,8 +196,8 @@ def adam_awkward(trial: Trial) -> None:
 @adam.criterion("a rank keeps only its shard of the state", points=3, after=adam_weights)
 def adam_memory(trial: Trial) -> None:
     count = sum(torch.Size(shape).numel() for shape in _EVEN)
-    for rank, whole in enumerate(_spans(_expect_adam(trial, group=FOUR, shapes=_EVEN), "run")):
-        extra = (whole.memory_after - whole.memory_before) / count - 4
+    for rank, full in enumerate(_spans(_expect_adam(trial, group=FOUR, shapes=_EVEN), "run")):
+        extra = (full.memory_after - full.memory_before) / count - 4
         expect_memory(
             extra <= 1.1 * 16 / 4,  # moments, a copy of the shard, and its gradient
             f"4 ranks: besides weights and gradients, rank {rank} keeps {extra:.1f} bytes per "
@@ -210,12 +210,12 @@ def adam_memory(trial: Trial) -> None:
 def adam_bytes(trial: Trial) -> None:
     nbytes = 4 * sum(torch.Size(shape).numel() for shape in _EVEN)
     advice = "A rank needs only its shard of the mean. Reduce-scatter, and do not all-reduce."
-    _expect_passes(_expect_adam(trial, group=FOUR, shapes=_EVEN), "step", 3 * nbytes, 2, advice)
+    _expect_transfers(_expect_adam(trial, group=FOUR, shapes=_EVEN), "step", 3 * nbytes, 2, advice)
 
 
 adam.safe_on_nccl(points=1, after=adam_weights)
 
-gradients = Check(name="shard_gradients", lesson=LESSON, forbid=BUILT_IN)
+gradients = Check(name="shard_gradients", lesson=LESSON, forbid=TORCH_VERSIONS)
 
 
 def _chain(weights: list[Tensor], x: Tensor, linear: Answer = F.linear) -> Tensor:
@@ -225,7 +225,7 @@ def _chain(weights: list[Tensor], x: Tensor, linear: Answer = F.linear) -> Tenso
 
 
 def _layers(trial: Trial, *, group: RankGroup) -> tuple[list[Tensor], Tensor]:
-    """Twelve weights that do not divide, and inputs by microbatch and rank."""
+    """Return twelve weights that do not shard evenly, and inputs indexed by microbatch and rank."""
     trial.rewind()
     widths = [trial.vary(31, 29, 37), 35] * 6 + [1]
     weights = [trial.randn(out, into) / into**0.5 for into, out in zip(widths, widths[1:])]
@@ -234,7 +234,7 @@ def _layers(trial: Trial, *, group: RankGroup) -> tuple[list[Tensor], Tensor]:
 
 
 def _true_gradients(weights: list[Tensor], x: Tensor) -> tuple[Tensor, ...]:
-    """Of the summed output, for each weight and then for `x`."""
+    """Return the gradients of the summed output, for each weight and then for `x`."""
     with torch.enable_grad():
         leaves = [tensor.clone().requires_grad_() for tensor in (*weights, x)]
         return torch.autograd.grad(_chain(leaves[:-1], leaves[-1]).sum(), leaves)
@@ -258,12 +258,12 @@ def _expect_reduced(trial: Trial, *, group: RankGroup, microbatches: int) -> tup
     ranks = len(results)
     right = _true_gradients(weights, x[:microbatches])
     last = _true_gradients(weights, x[microbatches - 1])
-    for place, (rank, history) in enumerate(zip(group.members, results)):
+    for member, (rank, history) in enumerate(zip(group.members, results)):
         totals = history[microbatches - 1]
         listed = isinstance(totals, list) and len(totals) == len(weights)
         expect(listed, f"{group}: return a list with a tensor for each parameter.")
         for index, got in enumerate(totals):
-            total, latest = (_rows(grads[index], ranks)[place] for grads in (right, last))
+            total, latest = (_rows(grads[index], ranks)[member] for grads in (right, last))
             twice = (2 * total - latest) / ranks
             mistakes = {
                 "That is the sum over the ranks. Take the mean.": total,
@@ -302,12 +302,12 @@ def gradient_memory(trial: Trial) -> None:
 @gradients.criterion("one model transfer per microbatch", points=1, after=one_backward)
 def gradient_bytes(trial: Trial) -> None:
     run, nbytes = _expect_reduced(trial, group=FOUR, microbatches=1)
-    _expect_passes(
+    _expect_transfers(
         run, "first", nbytes, 1, "Use a reduce-scatter. An all-reduce costs twice as much."
     )
 
 
-clip = Check(name="clip_shards", lesson=LESSON, forbid=BUILT_IN)
+clip = Check(name="clip_shards", lesson=LESSON, forbid=TORCH_VERSIONS)
 
 
 def _clip(answer: Answer, group: Any, pieces: list[Tensor], limits: list[float]) -> Any:
@@ -321,10 +321,10 @@ def _clip(answer: Answer, group: Any, pieces: list[Tensor], limits: list[float])
 def _expect_clipped(trial: Trial, *, group: RankGroup, fractions: list[float]) -> Run:
     """Each limit is that fraction of the norm."""
     trial.rewind()
-    wholes = [trial.randn(trial.vary(300, 280, 320)), trial.randn(1), trial.randn(50)]
-    wholes[0][:50] *= 3  # so that the first rank's shard is over a limit that the others are under
-    norm = torch.cat(wholes).norm().item()
-    pieces = list(zip(*(whole.tensor_split(group.size) for whole in wholes)))
+    fulls = [trial.randn(trial.vary(300, 280, 320)), trial.randn(1), trial.randn(50)]
+    fulls[0][:50] *= 3  # so that the first rank's shard is over a limit that the others are under
+    norm = torch.cat(fulls).norm().item()
+    pieces = list(zip(*(full.tensor_split(group.size) for full in fulls)))
     given = [(mine, [norm * part for part in fractions]) for mine in pieces]
     run, results = _launch(trial, _clip, given, group=group, bytes_per_peer=4)
     shards = list(map(torch.cat, pieces))
@@ -365,11 +365,11 @@ def clip_bytes(trial: Trial) -> None:
     expect(sent <= 16, f"A rank sent {sent} bytes. Add up this rank's squares before you send.")
 
 
-linear = Check(name="ShardedLinear", lesson=LESSON, forbid=BUILT_IN)
+linear = Check(name="ShardedLinear", lesson=LESSON, forbid=TORCH_VERSIONS)
 
 
 def _gathering(answer: Any, group: Any, layers: list[Any], x: Tensor) -> Any:
-    """Each layer is this rank's shard, and the whole weight's shape."""
+    """Run the layers. Each is given as this rank's shard and the full weight's shape."""
     shards = [shard.requires_grad_() for shard, _ in layers]
     x.requires_grad_()
     with span("step"):
@@ -382,8 +382,8 @@ def _gathering(answer: Any, group: Any, layers: list[Any], x: Tensor) -> Any:
 def _run_linear(trial: Trial, *, group: RankGroup) -> tuple[Run, list[Any], list[Tensor], Tensor]:
     weights, x = _layers(trial, group=group)
     own = [
-        ([(_rows(w, group.size)[place], tuple(w.shape)) for w in weights], mine)
-        for place, mine in enumerate(x[0])
+        ([(_rows(w, group.size)[member], tuple(w.shape)) for w in weights], mine)
+        for member, mine in enumerate(x[0])
     ]
     run, results = _launch(trial, _gathering, own, group=group, bytes_per_peer=_nbytes(weights))
     return run, results, weights, x[0]
@@ -403,12 +403,12 @@ def linear_gradients(trial: Trial) -> None:
         _, results, weights, x = _run_linear(trial, group=group)
         *sums, of_x = _true_gradients(weights, x)
         ranks = len(results)
-        for place, (_, got_x, got_shards) in enumerate(results):
-            expect_close(got_x, of_x[place], f"{group}: x's gradient")
-            alone = _true_gradients(weights, x[place])
-            for whole, own, got in zip(sums, alone, got_shards):
-                total = _rows(whole, ranks)[place]
-                local = _rows(own, ranks)[place]
+        for member, (_, got_x, got_shards) in enumerate(results):
+            expect_close(got_x, of_x[member], f"{group}: x's gradient")
+            alone = _true_gradients(weights, x[member])
+            for full, own, got in zip(sums, alone, got_shards):
+                total = _rows(full, ranks)[member]
+                local = _rows(own, ranks)[member]
                 mistakes = {
                     "That is the sum. Take the mean.": total,
                     "That is the local gradient. Include all ranks' tokens.": local,
@@ -434,7 +434,7 @@ def linear_memory(trial: Trial) -> None:
 def linear_bytes(trial: Trial) -> None:
     run, _, weights, _ = _run_linear(trial, group=FOUR)
     advice = "Two all-gathers and a reduce-scatter are enough. An all-reduce counts as two."
-    _expect_passes(run, "step", _nbytes(weights), 3, advice)
+    _expect_transfers(run, "step", _nbytes(weights), 3, advice)
 
 
 CATALOGUE = (costs, adam, gradients, clip, linear)

@@ -1,4 +1,4 @@
-"""Lesson 16: what has changed since GPT-2, and the sharding rule that each change breaks."""
+"""Lesson 16: sharding Llama: KV heads, gated MLPs, RoPE, and packed documents."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -15,7 +15,14 @@ from shardgrade.exercises.common import (
     diagnose,
     is_sequence,
 )
-from shardgrade.exercises.sliced import TORCHS_LAYERS, Bench, RankCase, Seen, differentiate, draw
+from shardgrade.exercises.sliced import (
+    TORCH_TENSOR_PARALLEL,
+    CaseSuite,
+    RankCase,
+    RankResult,
+    differentiate,
+    draw,
+)
 from shardgrade.expect import Failure, expect, expect_close
 from shardgrade.trial import Own, RankGroup, Trial
 from shardlab.model import IGNORE
@@ -24,22 +31,22 @@ from shardlab.trace import Trace, span
 
 LESSON = "16_llama"
 
-key_heads = Check(name="KeyHeads", lesson=LESSON, forbid=TORCHS_LAYERS)
+key_heads = Check(name="KeyHeads", lesson=LESSON, forbid=TORCH_TENSOR_PARALLEL)
 
 
 def _train_keys(answer: Answer, cases: list[tuple[Tensor, int, Tensor, Tensor]]) -> list[Any]:
-    """Two microbatches, and then `finish`."""
+    """For each case, run two microbatches and then `finish`."""
     found = []
-    for number, (whole, head_dim, inputs, upstreams) in enumerate(cases):
-        layer = answer(whole, head_dim)
+    for number, (full, head_dim, inputs, grad_outputs) in enumerate(cases):
+        layer = answer(full, head_dim)
         weight = getattr(layer, "weight", None)
         if not isinstance(weight, torch.nn.Parameter):
             found.append({"weight": weight, "is_parameter": False})
             continue
         groups = dist.get_pg_count()
-        if weight.shape == (upstreams.size(-1), inputs.size(-1)):
-            for x, upstream in zip(inputs, upstreams):
-                layer(x).backward(upstream)
+        if weight.shape == (grad_outputs.size(-1), inputs.size(-1)):
+            for x, grad_output in zip(inputs, grad_outputs):
+                layer(x).backward(grad_output)
             with span(f"finish {number}"):
                 layer.finish()
         kept = weight.untyped_storage().nbytes()
@@ -48,49 +55,49 @@ def _train_keys(answer: Answer, cases: list[tuple[Tensor, int, Tensor, Tensor]])
     return found
 
 
-class _KeyCase(NamedTuple):
+class _KVCase(NamedTuple):
     where: str
     rank: int
     holders: list[int]  # the ranks with the same rows
-    pieces: tuple[Tensor, ...]  # the different ones
-    piece: Tensor
-    terms: Tensor  # each rank's own gradient
+    shards: tuple[Tensor, ...]  # the distinct shards
+    shard: Tensor
+    partial_sums: Tensor  # each rank's own gradient
     found: dict[str, Any]
     trace: Trace
     span: str
 
 
-def _key_cases(trial: Trial, travels: int = 0) -> Iterator[_KeyCase]:
+def _key_cases(trial: Trial, travels: int = 0) -> Iterator[_KVCase]:
     for ranks, counts in (2, (6, 2, 1)), (6, (2, 3)):
         trial.rewind()
         head_dim, width, cases = trial.vary(4, 2, 6), 5, []
         for heads in counts:
-            whole = draw(trial, heads * head_dim, width)
-            rows = len(whole) // min(ranks, heads)
-            cases.append((whole, draw(trial, 2, 3, width), draw(trial, ranks, 2, 3, rows)))
+            full = draw(trial, heads * head_dim, width)
+            rows = len(full) // min(ranks, heads)
+            cases.append((full, draw(trial, 2, 3, width), draw(trial, ranks, 2, 3, rows)))
         own = Own([[(w, head_dim, x, dy[rank]) for w, x, dy in cases] for rank in range(ranks)])
         run = trial.launch(_train_keys, own, ranks=ranks, case=f"{ranks} ranks", travels=travels)
-        for number, (heads, (whole, x, upstreams)) in enumerate(zip(counts, cases)):
-            pieces, copies = whole.chunk(min(ranks, heads)), max(1, ranks // heads)
-            terms = upstreams.flatten(1, 2).mT @ x.flatten(0, 1)
+        for number, (heads, (full, x, grad_outputs)) in enumerate(zip(counts, cases)):
+            shards, copies = full.chunk(min(ranks, heads)), max(1, ranks // heads)
+            partial_sums = grad_outputs.flatten(1, 2).mT @ x.flatten(0, 1)
             for rank, found in enumerate(run.results):
                 where = f"{heads} KV head{'s' * (heads > 1)} on {ranks} ranks, rank {rank}"
                 holders = [other for other in range(ranks) if other // copies == rank // copies]
-                known = holders, pieces, pieces[rank // copies], terms
-                yield _KeyCase(where, rank, *known, found[number], run.trace, f"finish {number}")
+                known = holders, shards, shards[rank // copies], partial_sums
+                yield _KVCase(where, rank, *known, found[number], run.trace, f"finish {number}")
 
 
 @key_heads.criterion("each rank has the rows of its query heads", points=2)
 def has_its_rows(trial: Trial) -> None:
     for case in _key_cases(trial):
         expect(case.found["is_parameter"], f"{case.where}: `self.weight` is not an nn.Parameter.")
-        in_turn = (
+        round_robin = (
             "The KV heads alternate between the ranks, but consecutive query heads share a KV head."
         )
-        hint = diagnose({in_turn: case.pieces[case.rank % len(case.pieces)]})
-        expect_close(case.found["weight"], case.piece, f"{case.where}: the weight", hint)
+        hint = diagnose({round_robin: case.shards[case.rank % len(case.shards)]})
+        expect_close(case.found["weight"], case.shard, f"{case.where}: the weight", hint)
         expect(
-            case.found["kept"] == case.piece.nbytes,
+            case.found["kept"] == case.shard.nbytes,
             f"{case.where}: the weight is a view, which keeps the full matrix in memory.",
         )
 
@@ -98,12 +105,12 @@ def has_its_rows(trial: Trial) -> None:
 @key_heads.criterion("gradients, after two microbatches", points=3, after=has_its_rows)
 def has_the_gradient(trial: Trial) -> None:
     for case in _key_cases(trial, travels=40):  # the smallest head's gradient, in float32
-        total = case.terms[case.holders].sum(0)
-        own, mean = case.terms[case.rank], total / len(case.holders)
+        total = case.partial_sums[case.holders].sum(0)
+        own, mean = case.partial_sums[case.rank], total / len(case.holders)
         mistakes = {
             "That is only this rank's partial sum. Add those of the other replicas.": own,
             "That is the mean of the replicas' gradients. Add them instead.": mean,
-            "That adds the gradients of different heads.": case.terms.sum(0),
+            "That adds the gradients of different heads.": case.partial_sums.sum(0),
         }
         what = f"{case.where}: the gradient"
         expect_close(case.found["grad"], total, what, diagnose(mistakes))
@@ -120,7 +127,7 @@ def only_copies_talk(trial: Trial) -> None:
             f"{case.where}: `finish` makes a group, and would do so in every step.",
         )
         sent = sum(trace.bytes_sent[rank] for rank in case.holders)
-        budget = 2 * (copies - 1) * case.piece.nbytes
+        budget = 2 * (copies - 1) * case.shard.nbytes
         expect(
             sent <= budget + 8 * copies,  # the ring formula rounds
             f"{case.where}: the ranks with this head sent {sent:,} bytes, and an all-reduce among "
@@ -134,18 +141,18 @@ key_heads.safe_on_nccl(points=1, after=has_the_gradient)
 def _recut_cases(trial: Trial, p: int) -> list[list[RankCase]]:
     n = trial.vary(3, 2, 4)
     stacked = draw(trial, 2 * p * n, 5)
-    blocks, parts = stacked.split(n), []
-    for rank, piece in enumerate(stacked.chunk(p)):
+    blocks, by_rank = stacked.split(n), []
+    for rank, shard in enumerate(stacked.chunk(p)):
         gate, up = blocks[rank], blocks[p + rank]
         known = {
-            "That is the input, unchanged.": piece,
+            "That is the input, unchanged.": shard,
             "The chunks are right, but the gate must come first.": torch.cat([up, gate]),
         }
         outputs, mistakes = {"the result": torch.cat([gate, up])}, {"the result": known}
-        part = RankCase(f"n = {n}", {"piece": piece}, outputs, None, {}, piece.nbytes, mistakes)
+        part = RankCase(f"n = {n}", {"piece": shard}, outputs, None, {}, shard.nbytes, mistakes)
         part.explain = partial(_name_blocks, blocks)
-        parts.append(part)
-    return [parts]
+        by_rank.append(part)
+    return [by_rank]
 
 
 def _name_blocks(blocks: tuple[Tensor, ...], got: Tensor) -> str:
@@ -160,8 +167,9 @@ def _name_blocks(blocks: tuple[Tensor, ...], got: Tensor) -> str:
     return f"It has {held[0]}, and {held[1]}." if len(held) == 2 else ""
 
 
-recut = Bench(
-    exercise=Check(name="recut_gate_up", lesson=LESSON, forbid=TORCHS_LAYERS), cases=_recut_cases
+recut = CaseSuite(
+    exercise=Check(name="recut_gate_up", lesson=LESSON, forbid=TORCH_TENSOR_PARALLEL),
+    cases=_recut_cases,
 )
 recuts = recut.values(
     "on 2, 3, 4 and 5 ranks", points=2, groups=[RankGroup(ranks=ranks) for ranks in range(2, 6)]
@@ -172,7 +180,7 @@ recut.exercise.safe_on_nccl(points=1, after=recuts)
 
 
 def _documents(trial: Trial, rows: int, length: int) -> Tensor:
-    """Three or four to a row, with numbers that rise by uneven steps."""
+    """Return document IDs: three or four per sequence, which increase by uneven steps."""
     steps = torch.zeros(rows, length, dtype=torch.int64)
     for number, row in enumerate(steps):
         for start in 0, *trial.rng.sample(range(2, length - 1), 2 + number % 2):
@@ -184,27 +192,27 @@ def _positions(documents: Tensor) -> Tensor:
     return (documents[:, :, None] == documents[:, None, :]).tril(-1).sum(-1)
 
 
-def _turn(x: Tensor, positions: Tensor, base: float, pairs: str = "halves") -> Tensor:
-    """By complex numbers, in float64."""
+def _rotate(x: Tensor, positions: Tensor, base: float, pairs: str = "halves") -> Tensor:
+    """Apply RoPE in float64, with complex numbers."""
     x, d = x.double(), x.size(-1)
     angles = positions.reshape(-1, 1, x.size(2), 1) * base ** (
         -torch.arange(0, d, 2.0).double() / d
     )
     u, w = x.chunk(2, -1) if pairs == "halves" else (x[..., ::2], x[..., 1::2])
-    turned = torch.complex(u, w) * (1j * angles).exp()
+    rotated = torch.complex(u, w) * (1j * angles).exp()
     if pairs == "halves":
-        return torch.cat([turned.real, turned.imag], -1)
-    return torch.view_as_real(turned).flatten(-2)
+        return torch.cat([rotated.real, rotated.imag], -1)
+    return torch.view_as_real(rotated).flatten(-2)
 
 
 def _rope_cases(trial: Trial, is_packed: bool) -> list[list[RankCase]]:
     length, base, cases = trial.vary(18, 24, 30), trial.vary(100.0, 50.0, 1000.0), []
     documents = _documents(trial, 2, length) if is_packed else torch.zeros(2, length).long()
     for rank, own in enumerate(zigzag(length, 3)):
-        x, upstream = draw(trial, 2, 2, 3, len(own), 8)
+        x, grad_output = draw(trial, 2, 2, 3, len(own), 8)
         positions = _positions(documents)[:, own]
-        turn = partial(_turn, positions=positions, base=base)
-        out, grads = differentiate(turn, {"x": x}, upstream)
+        rotate = partial(_rotate, positions=positions, base=base)
+        out, grads = differentiate(rotate, {"x": x}, grad_output)
         in_shard = documents[:, own]
         starts_in_shard = own[torch.searchsorted(in_shard, in_shard)]
         local = _positions(in_shard)
@@ -216,13 +224,13 @@ def _rope_cases(trial: Trial, is_packed: bool) -> list[list[RankCase]]:
             "Every sequence uses the first sequence's positions.": positions[0],
             "The rotation is in the wrong direction.": -positions,
         }
-        known = {why: _turn(x, wrong, base) for why, wrong in wrong_positions.items()}
-        adjacent = turn(x, pairs="neighbours")
+        known = {why: _rotate(x, wrong, base) for why, wrong in wrong_positions.items()}
+        adjacent = rotate(x, pairs="neighbours")
         known["That pairs neighboring elements. Pair element i with i + d/2."] = adjacent
-        known["That is for a base of 10,000, and not `base`."] = _turn(x, positions, 10_000)
+        known["That is for a base of 10,000, and not `base`."] = _rotate(x, positions, 10_000)
         args = {"x": x, "documents": documents, "own": own, "base": base}
         case, mistakes = f"zigzag shard {rank} of 3", {"the result": known}
-        cases.append([RankCase(case, args, {"the result": out}, upstream, grads, 0, mistakes)])
+        cases.append([RankCase(case, args, {"the result": out}, grad_output, grads, 0, mistakes)])
     return cases
 
 
@@ -230,16 +238,16 @@ def _without_group(answer: Answer, args: dict[str, Any], group: Any) -> Any:
     return answer(*args.values())
 
 
-PACKAGES_ROPE = ["shardlab.model.gpt.Rotary", "shardlab.model.documents"]
-rope = Check(name="rope_shard", lesson=LESSON, forbid=PACKAGES_ROPE, calls=())
+SHARDLAB_ROPE = ["shardlab.model.gpt.Rotary", "shardlab.model.documents"]
+rope = Check(name="rope_shard", lesson=LESSON, forbid=SHARDLAB_ROPE, calls=())
 
 
 def _expect_rope(trial: Trial, is_packed: bool) -> None:
-    bench = Bench(rope, lambda trial, _: _rope_cases(trial, is_packed), _without_group)
-    for seen in bench.seen(trial, [RankGroup(ranks=1)]):
-        seen.where = seen.part.case
-        seen.expect_outputs()
-        seen.expect_gradients()
+    bench = CaseSuite(rope, lambda trial, _: _rope_cases(trial, is_packed), _without_group)
+    for result in bench.results(trial, [RankGroup(ranks=1)]):
+        result.where = result.case.name
+        result.expect_outputs()
+        result.expect_gradients()
 
 
 @rope.criterion("one document per sequence", points=2)
@@ -258,14 +266,14 @@ def keeps_angles_wide(trial: Trial) -> None:
     x, own = trial.randn(1, 2, 8, 16).bfloat16(), torch.arange(length - 8, length)
     (got,) = trial.call([(x, torch.zeros(1, length).long(), own, 10_000.0)])
     hint = "Were the positions, the frequencies or the angles rounded to bf16?"
-    expect_close(got, _turn(x, own, 10_000.0), "the result", hint, rtol=0.02, atol=0.05)
+    expect_close(got, _rotate(x, own, 10_000.0), "the result", hint, rtol=0.02, atol=0.05)
     expect(got.dtype == x.dtype, f"The result is {got.dtype}, and x is {x.dtype}.")
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, in_turn: bool = False) -> Tensor:
-    """With `in_turn`, query heads take the KV heads in turn, which is a mistake."""
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, round_robin: bool = False) -> Tensor:
+    """Grouped-query attention. With `round_robin`, it assigns the KV heads wrongly."""
     heads, keys = torch.arange(q.size(1)), k.size(1)
-    used = heads % keys if in_turn else heads * keys // len(heads)
+    used = heads % keys if round_robin else heads * keys // len(heads)
     return F.scaled_dot_product_attention(q, k[:, used], v[:, used], visible[:, None])
 
 
@@ -278,38 +286,42 @@ def _attention_cases(trial: Trial, p: int) -> list[list[RankCase]]:
 
 def _attention_case(trial: Trial, name: str, places: Tensor, keys: int) -> list[RankCase]:
     p, length = len(places), places.numel()
-    whole = {n: draw(trial, 2, h, length, 4) for n, h in (("q", 6), ("k", keys), ("v", keys))}
-    documents, upstream = _documents(trial, 2, length), draw(trial, 2, 6, length, 4)
+    full = {n: draw(trial, 2, h, length, 4) for n, h in (("q", 6), ("k", keys), ("v", keys))}
+    documents, grad_output = _documents(trial, 2, length), draw(trial, 2, 6, length, 4)
     same, order = documents[:, :, None] == documents[:, None, :], places.flatten().argsort()
-    out, grads = differentiate(partial(_attend, visible=same.tril()), whole, upstream)
+    out, grads = differentiate(partial(_attend, visible=same.tril()), full, grad_output)
     masks = {
         "Queries see earlier documents too.": torch.ones_like(same).tril(),
         "Queries see later tokens of their document.": same,
         "Every sequence uses the first sequence's mask.": same.tril()[:1],
         "The mask assumes that the gathered keys are in sequence order.": same.tril()[..., order],
     }
-    wrong = {why: _attend(whole["q"], whole["k"], whole["v"], mask) for why, mask in masks.items()}
-    in_turn = _attend(**whole, visible=same.tril(), in_turn=True)
-    wrong["Query heads have the wrong KV heads: consecutive ones share one."] = in_turn
-    budget, parts = 2 * 2 * (p - 1) * whole["k"].nbytes / p, []
+    wrong = {why: _attend(full["q"], full["k"], full["v"], mask) for why, mask in masks.items()}
+    round_robin = _attend(**full, visible=same.tril(), round_robin=True)
+    wrong["Query heads have the wrong KV heads: consecutive ones share one."] = round_robin
+    budget, by_rank = 2 * 2 * (p - 1) * full["k"].nbytes / p, []
     for own in places:
-        args: dict[str, Any] = {n: tensor[:, :, own] for n, tensor in whole.items()}
+        args: dict[str, Any] = {n: tensor[:, :, own] for n, tensor in full.items()}
         args |= {"documents": documents, "places": places}
         known = {"the output": {why: value[:, :, own] for why, value in wrong.items()}}
         own_grads = {n: grad[:, :, own] for n, grad in grads.items()}
         outputs = {"the output": out[:, :, own]}
-        parts.append(RankCase(name, args, outputs, upstream[:, :, own], own_grads, budget, known))
-    return parts
+        by_rank.append(
+            RankCase(name, args, outputs, grad_output[:, :, own], own_grads, budget, known)
+        )
+    return by_rank
 
 
-def _why_more_bytes(seen: Seen) -> str:
-    q, k = seen.part.args["q"], seen.part.args["k"]
-    is_repeated = seen.trace.bytes_sent[seen.rank] == seen.part.budget * q.size(1) / k.size(1)
+def _why_more_bytes(result: RankResult) -> str:
+    q, k = result.case.args["q"], result.case.args["k"]
+    is_repeated = result.trace.bytes_sent[result.rank] == result.case.max_bytes * q.size(
+        1
+    ) / k.size(1)
     return "The keys and values travel once for each query head." if is_repeated else ""
 
 
-attention = Bench(
-    exercise=Check(name="document_attention", lesson=LESSON, forbid=TORCHS_LAYERS),
+attention = CaseSuite(
+    exercise=Check(name="document_attention", lesson=LESSON, forbid=TORCH_TENSOR_PARALLEL),
     cases=_attention_cases,
 )
 attends = attention.values("the output", points=2)

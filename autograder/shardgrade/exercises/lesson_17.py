@@ -1,4 +1,4 @@
-"""Lesson 17: a whole model under FSDP, its options, and two tiers of links."""
+"""Lesson 17: FSDP for a full model, its options, and hybrid sharding across nodes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,22 +12,22 @@ from torch import Tensor, nn
 
 from shardgrade.criteria import Check
 from shardgrade.exercises.common import Answer, diagnose, mark
-from shardgrade.exercises.traffic import bytes_leaving, exposed
+from shardgrade.exercises.traffic import bytes_between_nodes, exposed
 from shardgrade.expect import expect, expect_close, expect_memory
 from shardgrade.trial import Own, RankGroup, Trial
 from shardlab.ranks import Run
 from shardlab.trace import Trace, live_bytes, span
 
 LESSON = "17_fsdp"
-BUILT_IN = ["torch.distributed.fsdp", "torch.nn.parallel.DistributedDataParallel"]
+TORCH_VERSIONS = ["torch.distributed.fsdp", "torch.nn.parallel.DistributedDataParallel"]
 RATE = 0.5  # of the plain SGD between two steps
 _OWN_LOSS = "It is the mean over this rank's own microbatches."
-MOST_LAYERS = 6  # of whole weights and gradients, at the peak
-Keep = tuple[bool, bool]  # the weights, and the gradients
+MAX_LAYERS = 6  # full buffers of weights and gradients, at the peak
+Keep = tuple[bool, bool]  # keep_weights, keep_gradients
 
 
 class _MarkingLayer(nn.Module):
-    """It marks the moments at which it computes. The first takes tokens, and looks them up."""
+    """A layer that records in the trace when it computes. The first layer is an embedding."""
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ def _held(model: Any) -> dict[str, Any]:
 
 
 def _two_steps(model: Any, data: Any, keep: Keep | None) -> list[dict[str, Any]]:
-    """By the model's own `step` with those options; or with None, as exercise 1's caller does."""
+    """Train with the model's `step` and these options, or with a plain loop if `keep` is None."""
     found = []
     for number, (tokens, targets) in enumerate(zip(*data)):
         microbatches, before = list(zip(tokens, targets)), live_bytes()
@@ -84,13 +84,13 @@ def _two_steps(model: Any, data: Any, keep: Keep | None) -> list[dict[str, Any]]
 
 
 def _train(answer: Answer, group: Any, weights: Tensor, data: Any, keeps: list[Any]) -> list[Any]:
-    """For HSDP, `group` is the ranks in a node."""
+    """Train once for each entry of `keeps`. For HSDP, `group` is the number of ranks in a node."""
     return [_two_steps(answer([*map(_MarkingLayer, weights)], group), data, keep) for keep in keeps]
 
 
 @dataclass
 class _TwoSteps:
-    """Two steps of an answer under each of `keeps`, beside those of one process."""
+    """Two steps of an answer under each of `keeps`, to compare with the single-device baseline."""
 
     where: str
     run: Run
@@ -113,7 +113,7 @@ class _TwoSteps:
         return self.run.trace.within(f"{keep} step 0")
 
     def _by_rank(self, weights: Tensor, step: int) -> tuple[Tensor, Tensor]:
-        """Each rank's own mean loss, and its gradient."""
+        """Return each rank's local mean loss and its gradient."""
         weights, losses = weights.clone().requires_grad_(), []
         for tokens, targets in zip(self.tokens[:, step], self.targets[:, step]):
             x = weights[0][tokens].tanh()
@@ -123,22 +123,22 @@ class _TwoSteps:
         grads = [torch.autograd.grad(loss, weights)[0] for loss in losses]
         return torch.stack(losses).detach(), torch.stack(grads)
 
-    def _shard(self, whole: Tensor, place: int) -> Tensor:
-        padded = F.pad(whole.flatten(), (0, -whole.numel() % self.shards))
-        return padded.chunk(self.shards)[place % self.shards]
+    def _shard(self, full: Tensor, index: int) -> Tensor:
+        padded = F.pad(full.flatten(), (0, -full.numel() % self.shards))
+        return padded.chunk(self.shards)[index % self.shards]
 
-    def expect_one_process(self) -> None:
+    def expect_baseline(self) -> None:
         weights = self.weights
         for step in range(2):
             with torch.enable_grad():
                 losses, grads = self._by_rank(weights, step)
-            for (number, keep), (place, rank) in product(
+            for (number, keep), (index, rank) in product(
                 enumerate(self.keeps), enumerate(self.ranks)
             ):
                 where = f"{self.name(keep)}, step {step + 1}, rank {rank}"
                 found = self.run.results[rank][number][step]
-                self._expect_gradients(found["grads"], grads, place, where)
-                expect_close(found["loss"], losses[place], f"{where}: the loss", _OWN_LOSS)
+                self._expect_gradients(found["grads"], grads, index, where)
+                expect_close(found["loss"], losses[index], f"{where}: the loss", _OWN_LOSS)
                 expect(not found["has_graph"], f"{where}: the loss still has its graph.")
                 expect(
                     not found["switched"],
@@ -151,8 +151,8 @@ class _TwoSteps:
                 )
             weights = weights - RATE * grads.mean(0)
 
-    def _expect_gradients(self, got: list[Any], grads: Tensor, place: int, where: str) -> None:
-        mean, first = grads.mean(0), place - place % self.shards
+    def _expect_gradients(self, got: list[Any], grads: Tensor, index: int, where: str) -> None:
+        mean, first = grads.mean(0), index - index % self.shards
         of_node = grads[first : first + self.shards].mean(0)
         mistakes = {
             "That is the sum over the microbatches.": mean * self.microbatches,
@@ -166,15 +166,15 @@ class _TwoSteps:
             expect(
                 grad is not None, f"{where}: unit {i}'s gradient was never reduced and collected."
             )
-            expected = self._shard(mean[i], place)
+            expected = self._shard(mean[i], index)
             expect(
                 grad.shape == expected.shape,
                 f"{where}: unit {i} is not sharded over {self.shards} ranks.",
             )
-            hint = diagnose({why: self._shard(each[i], place) for why, each in mistakes.items()})
+            hint = diagnose({why: self._shard(each[i], index) for why, each in mistakes.items()})
             expect_close(grad, expected, f"{where}: the gradient of unit {i}'s shard", hint)
 
-    def expect_passes(self, keep: Keep | None, most: int) -> None:
+    def expect_transfers(self, keep: Keep | None, most: int) -> None:
         one_pass = sum(self._shard(w, 0).nbytes for w in self.weights) * (self.shards - 1)
         passes = max(self.first_step(keep).bytes_sent) / one_pass
         expect(
@@ -188,13 +188,13 @@ class _TwoSteps:
         gained = self.first_step(keep).peak_memory[rank] - before
         layers = (gained - self.weights.nbytes / self.shards) / layer
         expect_memory(
-            layers < MOST_LAYERS + 1,  # one for the activations
+            layers < MAX_LAYERS + 1,  # one for the activations
             f"{self.name(keep)}: at its peak a rank holds {layers:.0f} full buffers besides its "
-            f"shards, and {MOST_LAYERS} are allowed.\nFull weights stay until `free`, and full "
+            f"shards, and {MAX_LAYERS} are allowed.\nFull weights stay until `free`, and full "
             "gradients stay until `reduce` and `collect`.",
         )
 
-    def expect_hidden(self, keep: Keep | None, kind: str, allowed: int) -> None:
+    def expect_overlapped(self, keep: Keep | None, kind: str, allowed: int) -> None:
         trace = self.first_step(keep)
         for rank in self.ranks:
             calls = [call for call in trace.calls[rank] if call.kind == kind]
@@ -223,17 +223,17 @@ def _training(
 
 
 def _deep(trial: Trial, keep: Keep | None) -> _TwoSteps:
-    """Its weights dwarf its activations."""
+    """Train a model whose weights are far larger than its activations."""
     return _training(trial, RankGroup(ranks=3), trial.vary(14, 13, 15), 97, 2, [keep])
 
 
-fsdp = Check(name="FSDP", lesson=LESSON, forbid=BUILT_IN)
+fsdp = Check(name="FSDP", lesson=LESSON, forbid=TORCH_VERSIONS)
 
 
 @fsdp.criterion("gradients, over two steps of two microbatches", points=3)
 def fsdp_values(trial: Trial) -> None:
-    _deep(trial, None).expect_one_process()
-    _training(trial, RankGroup(ranks=3, members=(0, 2)), 1, 5, 2, [None]).expect_one_process()
+    _deep(trial, None).expect_baseline()
+    _training(trial, RankGroup(ranks=3, members=(0, 2)), 1, 5, 2, [None]).expect_baseline()
 
 
 @fsdp.criterion("peak memory", points=2, after=fsdp_values)
@@ -243,27 +243,29 @@ def fsdp_peak(trial: Trial) -> None:
 
 @fsdp.criterion("all-gathers overlap with compute", points=2, after=fsdp_peak)
 def fsdp_prefetches(trial: Trial) -> None:
-    _deep(trial, None).expect_hidden(None, "all_gather", allowed=4)
+    _deep(trial, None).expect_overlapped(None, "all_gather", allowed=4)
 
 
 @fsdp.criterion("reduce-scatters overlap with compute", points=1, after=fsdp_peak)
 def fsdp_hides_reductions(trial: Trial) -> None:
-    _deep(trial, None).expect_hidden(None, "reduce_scatter", allowed=2)
+    _deep(trial, None).expect_overlapped(None, "reduce_scatter", allowed=2)
 
 
 @fsdp.criterion("three model transfers per microbatch", points=1, after=fsdp_peak)
 def fsdp_passes(trial: Trial) -> None:
-    _deep(trial, None).expect_passes(None, 6)
+    _deep(trial, None).expect_transfers(None, 6)
 
 
 fsdp.safe_on_nccl(points=1, after=fsdp_values)
 
-skipping = Check(name="SkippingFSDP", lesson=LESSON, forbid=BUILT_IN)
+skipping = Check(name="SkippingFSDP", lesson=LESSON, forbid=TORCH_VERSIONS)
 
 
-def _evaluate(answer: Answer, weights: Tensor, x: Tensor, wishes: list[list[bool]]) -> list[Any]:
+def _evaluate(
+    answer: Answer, weights: Tensor, x: Tensor, wanted_units: list[list[bool]]
+) -> list[Any]:
     model, found = answer([*map(_MarkingLayer, weights)]), []
-    for number, wanted in enumerate(wishes):
+    for number, wanted in enumerate(wanted_units):
         with span(f"case {number}"):
             out = model.evaluate(x.clone(), list(wanted))
         found.append((out, _held(model)["whole"]))
@@ -271,25 +273,25 @@ def _evaluate(answer: Answer, weights: Tensor, x: Tensor, wishes: list[list[bool
 
 
 def _evaluations(trial: Trial) -> tuple[Run, Tensor, Tensor, list[list[list[bool]]]]:
-    """Last come the wishes, by case and then by rank."""
+    """Return the run, the weights, the inputs, and the wanted units by case and rank."""
     weights, x = _weights(trial, 9, 41), trial.randn(3, 1, 41, dtype=torch.float64)
     order = trial.rng.sample(range(9), 9)
     chosen = [[order[:2], order[2:4], order[4:6]], [order[1:], [], order[:1]]]
-    wishes = [[[i in own for i in range(9)] for own in case] for case in chosen]
-    own = Own(x), Own(list(zip(*wishes)))
+    wanted_units = [[[i in own for i in range(9)] for own in case] for case in chosen]
+    own = Own(x), Own(list(zip(*wanted_units)))
     run = trial.launch(_evaluate, weights, *own, ranks=3, case="3 ranks", travels=weights[0].nbytes)
-    return run, weights, x, wishes
+    return run, weights, x, wanted_units
 
 
 @skipping.criterion("each rank runs its own layers", points=2)
 def skips(trial: Trial) -> None:
-    run, weights, inputs, wishes = _evaluations(trial)
-    for (number, case), rank in product(enumerate(wishes), range(3)):
+    run, weights, inputs, wanted_units = _evaluations(trial)
+    for (number, case), rank in product(enumerate(wanted_units), range(3)):
         x, wanted = inputs[rank], [i for i, is_wanted in enumerate(case[rank]) if is_wanted]
         for weight in weights[wanted]:
             x = (x @ weight).tanh()
-        whole = run.results[rank][number][1]
-        expect(not whole, f"Rank {rank} wants units {wanted}, and units {whole} were not freed.")
+        full = run.results[rank][number][1]
+        expect(not full, f"Rank {rank} wants units {wanted}, and units {full} were not freed.")
         hint = "Does it run only those units? Do all ranks gather the same units in order?"
         what = f"Rank {rank} wants units {wanted}. Its result"
         expect_close(run.results[rank][number][0], x, what, hint)
@@ -297,8 +299,8 @@ def skips(trial: Trial) -> None:
 
 @skipping.criterion("gathers only the units that some rank wants", points=2, after=skips)
 def gathers_the_union(trial: Trial) -> None:
-    run, _, _, wishes = _evaluations(trial)
-    for number, case in enumerate(wishes):
+    run, _, _, wanted_units = _evaluations(trial)
+    for number, case in enumerate(wanted_units):
         calls, needed = run.trace.within(f"case {number}").calls[0], sum(map(any, zip(*case)))
         expect(
             len(calls) <= needed + 1,
@@ -314,7 +316,7 @@ def frees(trial: Trial) -> None:
         expect_memory(held < 3.5, f"Rank {rank} holds {held:.0f} full units at one time.")
 
 
-accumulating = Check(name="AccumulatingFSDP", lesson=LESSON, forbid=BUILT_IN)
+accumulating = Check(name="AccumulatingFSDP", lesson=LESSON, forbid=TORCH_VERSIONS)
 KEEPS = [(False, False), (False, True), (True, False), (True, True)]
 
 
@@ -326,14 +328,14 @@ def _accumulations(trial: Trial) -> Iterator[_TwoSteps]:
 @accumulating.criterion("losses and gradients, under all four settings", points=2)
 def accumulates(trial: Trial) -> None:
     for training in _accumulations(trial):
-        training.expect_one_process()
+        training.expect_baseline()
 
 
 @accumulating.criterion("no more model transfers than the table shows", points=3, after=accumulates)
 def makes_few_passes(trial: Trial) -> None:
     for training, keep in product(_accumulations(trial), KEEPS):
         m = training.microbatches
-        training.expect_passes(keep, (1 if keep[0] else 2 * m) + (1 if keep[1] else m))
+        training.expect_transfers(keep, (1 if keep[0] else 2 * m) + (1 if keep[1] else m))
 
 
 @accumulating.criterion(
@@ -341,7 +343,7 @@ def makes_few_passes(trial: Trial) -> None:
 )
 def hides_the_reduction(trial: Trial) -> None:
     for training in _accumulations(trial):
-        training.expect_hidden((True, True), "reduce_scatter", allowed=1)
+        training.expect_overlapped((True, True), "reduce_scatter", allowed=1)
 
 
 @accumulating.criterion("peak memory with neither option", points=1, after=accumulates)
@@ -354,10 +356,10 @@ GRIDS = (2, 3), (3, 2)  # nodes, and the ranks in each
 
 
 def _reduce_on_nodes(answer: Answer, per_node: int, tensors: list[Tensor]) -> list[Tensor]:
-    node, place = divmod(dist.get_rank(), per_node)
+    node, index = divmod(dist.get_rank(), per_node)
     grid = torch.arange(dist.get_world_size()).view(-1, per_node)
     inside = [dist.new_group(row) for row in grid.tolist()][node]
-    across = [dist.new_group(column) for column in grid.T.tolist()][place]
+    across = [dist.new_group(column) for column in grid.T.tolist()][index]
     for number, tensor in enumerate(tensors):
         with span(f"case {number}"):
             answer(tensor, inside, across)
@@ -411,7 +413,7 @@ def sums_any_shape(trial: Trial) -> None:
 def crosses_little(trial: Trial) -> None:
     for nodes, per_node in GRIDS:
         where, run, (terms,) = _reductions(trial, nodes, per_node, _even_shapes(trial))
-        sent = sum(bytes_leaving(run.trace.within("case 0"), per_node)) // nodes
+        sent = sum(bytes_between_nodes(run.trace.within("case 0"), per_node)) // nodes
         budget = 2 * terms[0].nbytes * (nodes - 1) // nodes
         is_whole = sent > 0.95 * per_node * budget
         expect(
@@ -423,7 +425,7 @@ def crosses_little(trial: Trial) -> None:
 
 hierarchical.safe_on_nccl(points=1, after=crosses_little)
 
-hsdp = Check(name="HSDP", lesson=LESSON, forbid=BUILT_IN)
+hsdp = Check(name="HSDP", lesson=LESSON, forbid=TORCH_VERSIONS)
 
 
 def _on_nodes(trial: Trial) -> Iterator[_TwoSteps]:
@@ -441,14 +443,14 @@ def _on_nodes(trial: Trial) -> Iterator[_TwoSteps]:
 @hsdp.criterion("gradients of all the ranks, on 2 nodes of 2 or 3 ranks", points=2)
 def hsdp_values(trial: Trial) -> None:
     for training in _on_nodes(trial):
-        training.expect_one_process()
+        training.expect_baseline()
 
 
 @hsdp.criterion("bytes sent between nodes", points=2, after=hsdp_values)
 def hsdp_crosses_once(trial: Trial) -> None:
     for training in _on_nodes(trial):
         for keep in training.keeps:
-            sent = max(bytes_leaving(training.first_step(keep), training.shards))
+            sent = max(bytes_between_nodes(training.first_step(keep), training.shards))
             expect(
                 sent <= 1.1 * training.weights.nbytes,  # 2n(M - 1)/M for M = 2, and padding
                 f"{training.name(keep)}: a node sends {sent / training.weights.nbytes:.1f} times "

@@ -1,4 +1,4 @@
-"""Lesson 18: hiding a message that is needed at once, and DeepSeek-V3's experts."""
+"""Lesson 18: overlapping communication with compute, and DeepSeek-V3's experts."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -19,8 +19,8 @@ from shardgrade.exercises.common import (
     diagnose,
     is_sequence,
 )
-from shardgrade.exercises.matmuls import MarkProducts, products_of
-from shardgrade.exercises.sliced import Bench, RankCase, differentiate, draw
+from shardgrade.exercises.matmuls import MarkMatmuls, matmuls_of
+from shardgrade.exercises.sliced import CaseSuite, RankCase, differentiate, draw
 from shardgrade.exercises.traffic import exposed
 from shardgrade.expect import expect, expect_close
 from shardgrade.trial import Own, RankGroup, Trial
@@ -32,61 +32,61 @@ RINGS = TWO, THREE, FOUR
 SUBGROUP = RankGroup(ranks=4, members=(0, 2, 3))
 
 
-def _marking_products(answer: Answer, args: dict[str, Any], group: Any) -> Any:
+def _marking_matmuls(answer: Answer, args: dict[str, Any], group: Any) -> Any:
     x = args["x"].T.contiguous().T if args["is_strided"] else args["x"]
-    with MarkProducts():
+    with MarkMatmuls():
         out = answer(x, args["weight"], group)
     args["x"].copy_(x)  # so that a change to it is seen
     return out
 
 
-def _product_cases(trial: Trial, p: int) -> list[list[RankCase]]:
+def _matmul_cases(trial: Trial, p: int) -> list[list[RankCase]]:
     cases = []
     for name, is_strided in ("a contiguous x", False), ("a transposed x", True):
-        blocks, parts = draw(trial, p, trial.vary(4, 3, 6), 5), []
+        blocks, by_rank = draw(trial, p, trial.vary(4, 3, 6), 5), []
         for rank, weight in enumerate(draw(trial, p, 7, 5)):
-            products, hops = F.linear(blocks, weight), torch.arange(p)
-            arrivals = [products[(rank + way * hops) % p].flatten(0, 1) for way in (1, -1)]
+            matmuls, hops = F.linear(blocks, weight), torch.arange(p)
+            arrivals = [matmuls[(rank + way * hops) % p].flatten(0, 1) for way in (1, -1)]
             known = {"The results are in order of arrival, and not in order of rank.": arrivals}
             args = {"x": blocks[rank], "weight": weight, "is_strided": is_strided}
-            outputs, budget = {"the result": products.flatten(0, 1)}, (p - 1) * blocks[0].nbytes
-            parts.append(RankCase(name, args, outputs, None, {}, budget, {"the result": known}))
-        cases.append(parts)
+            outputs, budget = {"the result": matmuls.flatten(0, 1)}, (p - 1) * blocks[0].nbytes
+            by_rank.append(RankCase(name, args, outputs, None, {}, budget, {"the result": known}))
+        cases.append(by_rank)
     return cases
 
 
-matmul = Bench(
+matmul = CaseSuite(
     exercise=Check(name="gather_matmul", lesson=LESSON, calls=MESSAGES),
-    cases=_product_cases,
-    adapt=_marking_products,
+    cases=_matmul_cases,
+    adapt=_marking_matmuls,
 )
 multiplies = matmul.values("on 2, 3 and 4 ranks", points=2, groups=RINGS)
 
 
 @matmul.exercise.criterion("a matmul runs during each message", points=3, after=multiplies)
 def hides_each_message(trial: Trial) -> None:
-    for seen in matmul.seen(trial, RINGS):
-        x, a_row = seen.part.args["x"], seen.part.args["weight"].numel()
-        rows = {start: count / a_row for start, count in products_of(seen.trace, seen.rank)}
+    for result in matmul.results(trial, RINGS):
+        x, a_row = result.case.args["x"], result.case.args["weight"].numel()
+        rows = {start: count / a_row for start, count in matmuls_of(result.trace, result.rank)}
         expect(
-            sum(rows.values()) <= seen.ranks * len(x) + 0.01,
-            f"{seen.where}: it multiplies {sum(rows.values()):g} rows, and there are "
-            f"{seen.ranks * len(x)}.",
+            sum(rows.values()) <= result.ranks * len(x) + 0.01,
+            f"{result.where}: it multiplies {sum(rows.values()):g} rows, and there are "
+            f"{result.ranks * len(x)}.",
         )
-        for call in seen.trace.calls[seen.rank]:
+        for call in result.trace.calls[result.rank]:
             during = sum(
                 n for start, n in rows.items() if call.start <= start <= (call.waited or 0)
             )
             expect(
                 during + 0.01 >= call.numel / x.size(1),
-                f"{seen.where}: between posting a {call.kind} of {call.numel / x.size(1):g} rows "
+                f"{result.where}: between posting a {call.kind} of {call.numel / x.size(1):g} rows "
                 f"and waiting for it, {during:g} rows were multiplied.",
             )
-        flights = [(call.start, call.waited or 0) for call in seen.calls("recv")]
+        flights = [(call.start, call.waited or 0) for call in result.calls("recv")]
         hiding = sum(n for at, n in rows.items() if any(a <= at <= b for a, b in flights))
         expect(
-            hiding + 0.01 >= (seen.ranks - 1) * len(x),
-            f"{seen.where}: {(seen.ranks - 1) * len(x)} rows arrive, and only {hiding:g} are "
+            hiding + 0.01 >= (result.ranks - 1) * len(x),
+            f"{result.where}: {(result.ranks - 1) * len(x)} rows arrive, and only {hiding:g} are "
             "multiplied meanwhile. Each message needs its own matmul.",
         )
 
@@ -104,12 +104,12 @@ def _top(scores: Tensor) -> Tensor:
     return scores.topk(TOP_K).indices
 
 
-def _route_once(answer: Answer, scores: Tensor, bias: Tensor, upstream: Tensor) -> Any:
+def _route_once(answer: Answer, scores: Tensor, bias: Tensor, grad_output: Tensor) -> Any:
     layer = answer(EXPERTS, _top, 0.1)
     layer.bias.copy_(bias)
     gates, chosen = layer.route(scores.requires_grad_())
-    if gates.requires_grad and gates.shape == upstream.shape:
-        gates.backward(upstream)
+    if gates.requires_grad and gates.shape == grad_output.shape:
+        gates.backward(grad_output)
     return gates, chosen, scores.grad
 
 
@@ -119,16 +119,16 @@ def _gates(scores: Tensor, chosen: Tensor) -> Tensor:
 
 @router.criterion("the bias affects the choice, but not the gates", points=2)
 def routes(trial: Trial) -> None:
-    scores, upstream = trial.randn(9, EXPERTS).sigmoid(), trial.randn(9, TOP_K)
+    scores, grad_output = trial.randn(9, EXPERTS).sigmoid(), trial.randn(9, TOP_K)
     bias = torch.rand(EXPERTS, generator=trial.generator)
-    gates, chosen, grad = trial.launch(_route_once, scores, bias, upstream, ranks=1).results[0]
+    gates, chosen, grad = trial.launch(_route_once, scores, bias, grad_output, ranks=1).results[0]
     right = _top(scores + bias)
     choices = {
         "That ignores the bias.": _top(scores),
         "The scores have been through the sigmoid already.": _top(scores.sigmoid() + bias),
     }
     expect_close(chosen, right, "chosen", diagnose(choices))
-    out, grads = differentiate(partial(_gates, chosen=right), {"scores": scores}, upstream)
+    out, grads = differentiate(partial(_gates, chosen=right), {"scores": scores}, grad_output)
     mistakes = {
         "The gates have the bias in them.": _gates(scores + bias, right),
         "A token's gates do not add up to 1.": scores.gather(1, right),
@@ -149,7 +149,7 @@ def _balance(answer: Answer, group: Any, speed: float, steps: list[list[Tensor]]
 
 
 def _balancing(trial: Trial, group: RankGroup) -> tuple[Run, float, Tensor]:
-    """Last come the true loads, by step and rank. No bias can tip these scores."""
+    """Return the run, the bias's speed, and the loads by step and rank, which no bias changes."""
     trial.rewind()
     pairs = [  # each token's experts, by step and rank. The last expert is rare
         [[(0, 1), (0, 2), (0, 1)], [(2, 3), (0, 4)], [(3, 4)]],
@@ -179,9 +179,9 @@ def balances(trial: Trial) -> None:
         def moved(loads: Tensor, speed: float = speed) -> Tensor:
             return speed * (loads.sum(-1, keepdim=True) - EXPERTS * loads).sign().cumsum(0)
 
-        for place, rank in enumerate(group.members):
+        for index, rank in enumerate(group.members):
             mistakes = {
-                "That follows this rank's own tokens alone.": moved(loads[:, place]),
+                "That follows this rank's own tokens alone.": moved(loads[:, index]),
                 "That counts the tokens of earlier steps too.": moved(loads.sum(1).cumsum(0)),
                 "That favors the busy experts.": -moved(loads.sum(1)),
             }
@@ -207,7 +207,7 @@ chooser = Check(name="choose_in_nodes", lesson=LESSON, calls=())
 
 
 def _choose(scores: Tensor, top_k: int, nodes: int, limit: int, rated: int = 0) -> Tensor:
-    """A node is rated by its `rated` best scores, and rightly by `top_k // limit`."""
+    """The reference. A node is rated by its `rated` best scores, by default `top_k // limit`."""
     each, chosen = scores.size(1) // nodes, []
     for row in scores.tolist():
         best = [sorted(row[node * each :][:each], reverse=True) for node in range(nodes)]
@@ -252,8 +252,10 @@ def chooses_among_negatives(trial: Trial) -> None:
 PER_NODE, WIDTH = 3, 16  # experts, and the numbers in a token
 
 
-def _mixture(x: Tensor, gates: Tensor, chosen: Tensor, experts: Tensor, first: int = 0) -> Tensor:
-    """Over the experts from `first` on, each of which is a vector that scales its input."""
+def _moe_output(
+    x: Tensor, gates: Tensor, chosen: Tensor, experts: Tensor, first: int = 0
+) -> Tensor:
+    """Apply the experts from index `first` on. Each expert is a vector that scales its input."""
     weights = (chosen[..., None] == first + torch.arange(len(experts))) * gates[..., None]
     return (weights.sum(1)[..., None] * (x[:, None] * experts).tanh()).sum(1)
 
@@ -263,7 +265,7 @@ def _with_node(answer: Answer, args: dict[str, Any], group: Any) -> Any:
 
     def run_node(rows: Tensor, gates: Tensor, chosen: Tensor) -> Tensor:
         runs.append(len(rows))
-        return _mixture(rows, gates, chosen, args["experts"], PER_NODE * dist.get_rank(group))
+        return _moe_output(rows, gates, chosen, args["experts"], PER_NODE * dist.get_rank(group))
 
     out = answer(args["x"], args["gates"], args["chosen"], PER_NODE, run_node, group)
     return out if len(runs) == 1 else f"from {len(runs)} calls of run_node, and not one"
@@ -273,12 +275,12 @@ def _dispatch_case(trial: Trial, name: str, counts: list[int], reach: int) -> li
     """Ranks have `counts` tokens, which choose among the first `reach` experts."""
     p, total = len(counts), sum(counts)
     chosen = torch.rand(total, reach, generator=trial.generator).topk(3).indices
-    whole = {"x": draw(trial, total, WIDTH), "gates": draw(trial, total, 3)}
-    whole["experts"], upstream = draw(trial, p * PER_NODE, WIDTH), draw(trial, total, WIDTH)
-    out, grads = differentiate(partial(_mixture, chosen=chosen), whole, upstream)
+    full = {"x": draw(trial, total, WIDTH), "gates": draw(trial, total, 3)}
+    full["experts"], grad_output = draw(trial, p * PER_NODE, WIDTH), draw(trial, total, WIDTH)
+    out, grads = differentiate(partial(_moe_output, chosen=chosen), full, grad_output)
     home = torch.arange(p).repeat_interleave(torch.tensor(counts))
     visits = F.one_hot(chosen // PER_NODE, p).any(1) & (home[:, None] != torch.arange(p))
-    parts = []
+    by_rank = []
     for rank in range(p):
         own, experts = home == rank, slice(rank * PER_NODE, (rank + 1) * PER_NODE)
 
@@ -288,9 +290,9 @@ def _dispatch_case(trial: Trial, name: str, counts: list[int], reach: int) -> li
         # Each visit moves a row, with its gates and experts, there and back in both directions.
         rows = int(visits[own].sum() + visits[:, rank].sum())
         budget = 8 * (rows * (2 * WIDTH + 6) + p * PER_NODE)
-        args, outputs = cut(whole) | {"chosen": chosen[own]}, {"the result": out[own]}
-        parts.append(RankCase(name, args, outputs, upstream[own], cut(grads), budget))
-    return parts
+        args, outputs = cut(full) | {"chosen": chosen[own]}, {"the result": out[own]}
+        by_rank.append(RankCase(name, args, outputs, grad_output[own], cut(grads), budget))
+    return by_rank
 
 
 def _dispatch_cases(trial: Trial, p: int) -> list[list[RankCase]]:
@@ -303,7 +305,7 @@ def _dispatch_cases(trial: Trial, p: int) -> list[list[RankCase]]:
     ]
 
 
-dispatch = Bench(
+dispatch = CaseSuite(
     exercise=Check(name="once_per_node", lesson=LESSON), cases=_dispatch_cases, adapt=_with_node
 )
 dispatches = dispatch.values(
@@ -331,7 +333,7 @@ def _run_pair(answer: Answer, group: Any, xs: Tensor, weights: list[Tensor]) -> 
 
 
 def _pairs(trial: Trial) -> Iterator[tuple[str, RankGroup, Run, Tensor, int]]:
-    """With the right results, by rank and microbatch, and the number of phases."""
+    """Yield each run, with the right results by rank and microbatch, and the number of phases."""
     for group, count in (TWO, trial.vary(5, 4, 6)), (SUBGROUP, 2), (TWO, 1):
         trial.rewind()
         p, where = group.size, f"{count} phase{'s' * (count > 1)} on {group}"

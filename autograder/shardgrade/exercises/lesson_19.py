@@ -1,4 +1,4 @@
-"""Lesson 19: reading the evidence of a hang or a slow run, and losing little to a kill."""
+"""Lesson 19: diagnosing hangs and stragglers, and checkpoints that survive a crash."""
 
 import math
 import shutil
@@ -32,7 +32,7 @@ _LOOK_AT = (
 
 
 def _hang(trial: Trial, cause: str, shape: tuple[int, int], backend: str, change: Any) -> Hang:
-    """`change` is the fields that differ; or else how many calls before its last the rank stops."""
+    """Make a hang. `change` is the fields that differ, or the number of calls left out."""
     members, rng = synthetic_traces.mesh(*shape), trial.rng
     ranks = range(shape[0] * shape[1])
     programs = {
@@ -44,26 +44,26 @@ def _hang(trial: Trial, cause: str, shape: tuple[int, int], backend: str, change
         ]
         for rank in ranks
     }
-    guilty = rng.choice(ranks[1:-1])
+    faulty = rng.choice(ranks[1:-1])
     if cause == "different":
         place = rng.randrange(4, 8)
-        programs[guilty][place] = programs[guilty][place]._replace(**change)
+        programs[faulty][place] = programs[faulty][place]._replace(**change)
     else:
-        del programs[guilty][-change:]
+        del programs[faulty][-change:]
     dumps = synthetic_traces.dumps_of(programs, members, backend, rng)
     if cause == "dead":
-        del dumps[guilty]
-    if change == 1:  # only its column is left, and some of the others have gone home
-        for rank in rng.sample([r for r in ranks if r % shape[1] != guilty % shape[1]], 3):
+        del dumps[faulty]
+    if change == 1:  # only its column is left, and some other ranks have exited
+        for rank in rng.sample([r for r in ranks if r % shape[1] != faulty % shape[1]], 3):
             del dumps[rank]
-    return f"a {shape[0]} × {shape[1]} mesh on {backend}", dumps, members, guilty
+    return f"a {shape[0]} × {shape[1]} mesh on {backend}", dumps, members, faulty
 
 
 def _expect_culprits(trial: Trial, kinds: list[tuple[str, Any]]) -> None:
     meshes = ((3, 4), "gloo"), ((8, 8), "nccl"), ((4, 3), "nccl")
     cases = [(cause, _hang(trial, cause, *mesh, how)) for cause, how in kinds for mesh in meshes]
     results = trial.call([(dumps, members) for _, (_, dumps, members, _) in cases])
-    for (cause, (where, dumps, _, guilty)), got in zip(cases, results):
+    for (cause, (where, dumps, _, faulty)), got in zip(cases, results):
         where += f", where the cause is {cause!r}"
         expect(
             got is not None,
@@ -76,24 +76,24 @@ def _expect_culprits(trial: Trial, kinds: list[tuple[str, Any]]) -> None:
             e["state"] == "completed" if "nccl" in where else e["retired"] for e in entries
         )
         why = "is waiting for another rank itself" if waits else "is not being waited for"
-        expect(got[0] == guilty, f"{where}: rank {got[0]} {why}.")
+        expect(got[0] == faulty, f"{where}: rank {got[0]} {why}.")
         expect(
-            got[1] == cause, f"{where}: rank {guilty} is right, but the cause is not {got[1]!r}."
+            got[1] == cause, f"{where}: rank {faulty} is right, but the cause is not {got[1]!r}."
         )
 
 
 @culprit.criterion("a rank that stalled or died", points=2)
-def names_the_absent(trial: Trial) -> None:
+def finds_stalled(trial: Trial) -> None:
     _expect_culprits(trial, [("stalled", 4), ("dead", 3), ("stalled", 5)])
 
 
-@culprit.criterion("in the last step, when others have finished", points=1, after=names_the_absent)
-def passes_over_the_finished(trial: Trial) -> None:
+@culprit.criterion("in the last step, when others have finished", points=1, after=finds_stalled)
+def ignores_finished(trial: Trial) -> None:
     _expect_culprits(trial, [("stalled", 1), ("dead", 1)])
 
 
-@culprit.criterion("a rank that made a different call", points=2, after=names_the_absent)
-def names_the_odd_one(trial: Trial) -> None:
+@culprit.criterion("a rank that made a different call", points=2, after=finds_stalled)
+def finds_mismatch(trial: Trial) -> None:
     changes = [{"kind": "broadcast"}, {"size": 7}, {"dtype": "BFloat16"}]
     _expect_culprits(trial, [("different", change) for change in changes])
 
@@ -102,10 +102,10 @@ exposure = Check(name="exposed_time", lesson=LESSON, calls=(), seconds=10)
 
 
 def _gpu_profile(trial: Trial, kernels: int, overlap: bool) -> tuple[Record, int, int]:
-    """With its exposed time, and all of its messages' time. Without `overlap`, one of each runs."""
+    """Return a profile, its exposed time and its total NCCL time. `overlap` adds streams."""
     rng, events = trial.rng, []
     running = torch.zeros(2, 60 * kernels + 400, dtype=torch.bool)
-    for kind, name in enumerate((synthetic_traces.PRODUCT, synthetic_traces.ALL_REDUCE)):
+    for kind, name in enumerate((synthetic_traces.MATMUL, synthetic_traces.ALL_REDUCE)):
         at = 100
         for _ in range(kernels):
             length = rng.randint(2, 200 if overlap and rng.random() < 0.1 else 30)
@@ -130,7 +130,7 @@ def finds_exposed(trial: Trial) -> None:
         [
             (
                 synthetic_traces.profile(
-                    synthetic_traces.kernel_events(synthetic_traces.PRODUCT, 5, 9), trial.rng
+                    synthetic_traces.kernel_events(synthetic_traces.MATMUL, 5, 9), trial.rng
                 ),
             )
         ]
@@ -144,7 +144,7 @@ def counts_each_moment_once(trial: Trial) -> None:
 
 
 def _repeated(answer: Answer, profile: Record, times: int) -> Any:
-    """Made here, since so many events would take long to send."""
+    """Repeat the profile on the rank, because sending so many events would be slow."""
     timed = [event for event in profile["traceEvents"] if event.get("cat") == "kernel"]
     return answer(
         {"traceEvents": [e | {"ts": e["ts"] + 1e4 * n} for n in range(times) for e in timed]}
@@ -231,7 +231,7 @@ class _SmallTraining:
         self.step += 1
 
     def state(self) -> dict[str, str]:
-        """Each part as text that is equal only if the part is."""
+        """Return a fingerprint of each part of the training state."""
 
         def exact(tensor: torch.Tensor) -> str:
             return str(hash(tuple(tensor.flatten().tolist())))
@@ -248,7 +248,7 @@ class _SmallTraining:
 
 
 class _Restarts:
-    """A job that saves every second step, and is started again and again. It runs on a rank."""
+    """On a rank: a job that saves every second step, and is restarted many times."""
 
     def __init__(self, answer: Answer, seed: int) -> None:
         self.answer, self.seed, self.killer = answer, seed, Killer()
@@ -268,34 +268,34 @@ class _Restarts:
         return self.root / name
 
     def start(self, folder: Path) -> tuple[Any, _SmallTraining, dict[str, Any]]:
-        """Last comes what this rank found. Its step is None unless all the ranks agree."""
+        """Restart from `folder`. Return the checkpointer, the training and a report."""
         dist.barrier()
-        keeper, training = self.answer(str(folder)), _SmallTraining(self.seed)
-        keeper.load(training)
+        checkpointer, training = self.answer(str(folder)), _SmallTraining(self.seed)
+        checkpointer.load(training)
         steps, state = [None] * dist.get_world_size(), training.state()
         dist.all_gather_object(steps, training.step)
         truth = self.truth.get(training.step, {})
         wrong = [name for name in truth if state[name] != truth[name]]
-        return keeper, training, {"steps": steps, "wrong": wrong}
+        return checkpointer, training, {"steps": steps, "wrong": wrong}
 
-    def run(self, keeper: Any, training: _SmallTraining, last: int) -> None:
+    def run(self, checkpointer: Any, training: _SmallTraining, last: int) -> None:
         while training.step < last:
             training.advance()
             if training.step % 2 == 0:
                 first = training.step // 2 % dist.get_world_size()  # each rank is quickest in turn
-                self.killer.run(partial(keeper.save, training), first)
+                self.killer.run(partial(checkpointer.save, training), first)
 
 
 def _stop_and_resume(answer: Answer, seed: int) -> list[Any]:
     job, found = _Restarts(answer, seed), []
     folder = job.folder("run")
     for last in 2, 10, 14, 14:
-        keeper, training, report = job.start(folder)
+        checkpointer, training, report = job.start(folder)
         size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
         found.append(report | {"size": size})
         dist.barrier()
         if len(set(report["steps"])) == 1:
-            job.run(keeper, training, last)
+            job.run(checkpointer, training, last)
     remove_shared_folder(job.root)
     return found
 
@@ -307,19 +307,19 @@ def _kill_everywhere(answer: Answer, seed: int) -> list[Any]:
     for victim in range(dist.get_world_size()):
         for point in count():
             folder = job.folder(f"{victim}-{point}", like=base)
-            keeper, training, _ = job.start(folder)
+            checkpointer, training, _ = job.start(folder)
             training.advance()
             training.advance()
-            if not job.killer.run(partial(keeper.save, training), victim, point):
+            if not job.killer.run(partial(checkpointer.save, training), victim, point):
                 break
-            story = f"{job.killer.describe_kill(victim)}, in the save of step 10."
+            kill = f"{job.killer.describe_kill(victim)}, in the save of step 10."
             try:
-                keeper, training, first = job.start(folder)
+                checkpointer, training, first = job.start(folder)
                 if len(set(first["steps"])) == 1:
-                    job.run(keeper, training, last=12)
-                found.append((story, first, job.start(folder)[2]))
+                    job.run(checkpointer, training, last=12)
+                found.append((kill, first, job.start(folder)[2]))
             except Exception as error:
-                error.add_note(f"{story} This came afterwards.")
+                error.add_note(f"{kill} This came afterwards.")
                 raise
     remove_shared_folder(job.root)
     return found
@@ -351,9 +351,9 @@ def survives(trial: Trial) -> None:
     run = trial.launch(_kill_everywhere, trial.seed, ranks=2)
     expect(run.results[0], "No rank wrote a file during `save`: finish the save before it returns.")
     for rank, kills in enumerate(run.results):
-        for story, first, second in kills:
-            _expect_resumed(first, {8, 10}, rank, f"{story}\nAt the next start,")
-            _expect_resumed(second, {12}, rank, f"{story}\nAfter a restart and a save at step 12,")
+        for kill, first, second in kills:
+            _expect_resumed(first, {8, 10}, rank, f"{kill}\nAt the next start,")
+            _expect_resumed(second, {12}, rank, f"{kill}\nAfter a restart and a save at step 12,")
 
 
 @checkpoints.criterion("the folder does not grow", points=1, after=resumes)

@@ -1,4 +1,4 @@
-"""Lesson 20: an optimizer that needs whole matrices, and ranks that seldom meet."""
+"""Lesson 20: Muon, which needs full matrices, and DiLoCo, which rarely synchronizes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from shardgrade.exercises.common import (
     diagnose,
     is_sequence,
 )
-from shardgrade.exercises.matmuls import MarkProducts, longest_chain, products_of
+from shardgrade.exercises.matmuls import MarkMatmuls, longest_chain, matmuls_of
 from shardgrade.exercises.sliced import draw
 from shardgrade.expect import Failure, expect, expect_close, expect_memory
 from shardgrade.trial import Own, RankGroup, Trial
@@ -22,13 +22,13 @@ from shardlab.ranks import Run
 from shardlab.trace import Trace, live_bytes, span
 
 LESSON = "20_beyond_adam"
-TORCHS_MUON = ["torch.optim._muon"]
+TORCH_MUON = ["torch.optim._muon"]
 GROUPS = THREE, SUBGROUP, RankGroup(ranks=2, members=(1,))
 Shape = tuple[int, int]
 
 
 def _orthogonal(matrix: Tensor, rounds: int = 5) -> Tensor:
-    """What the iteration does, worked out on the singular values."""
+    """Compute the Newton-Schulz iteration's result from the singular values."""
     u, values, v = torch.linalg.svd(matrix.double(), full_matrices=False)
     values = values / values.norm().clamp(min=1e-30)
     for _ in range(rounds):
@@ -40,13 +40,13 @@ def _cost(shape: Sequence[int]) -> int:
     return 2 * min(shape) ** 2 * max(shape) + min(shape) ** 3
 
 
-iteration = Check(name="newton_schulz", lesson=LESSON, forbid=TORCHS_MUON, calls=())
+iteration = Check(name="newton_schulz", lesson=LESSON, forbid=TORCH_MUON, calls=())
 
 
 def _iterate(answer: Answer, matrices: list[Tensor]) -> list[tuple[Any, Tensor]]:
     found = []
     for number, matrix in enumerate(matrices):
-        with span(f"case {number}"), MarkProducts():
+        with span(f"case {number}"), MarkMatmuls():
             found.append((answer(matrix), matrix))
     return found
 
@@ -89,7 +89,7 @@ def is_cheap(trial: Trial) -> None:
     matrices = _matrices(trial)
     run = _expect_iterated(trial, matrices)
     for number, matrix in enumerate(matrices[:3]):
-        counts = [count for _, count in products_of(run.trace.within(f"case {number}"), 0)]
+        counts = [count for _, count in matmuls_of(run.trace.within(f"case {number}"), 0)]
         where, budget = f"For a matrix of {tuple(matrix.shape)}", 5 * _cost(matrix.shape)
         expect(
             len(counts) >= 5,
@@ -106,7 +106,7 @@ owners = Check(name="assign_owners", lesson=LESSON, calls=())
 
 
 def _models(trial: Trial) -> Iterator[tuple[str, list[Shape], int, int]]:
-    """Each with its ranks, and a cost that the busiest rank cannot be below."""
+    """Yield a name, the shapes, the number of ranks, and a lower bound on the highest cost."""
     h = trial.vary(512, 256, 1024)
     block = [(h, h), (h // 4, h), (h // 4, h), (h, h), (4 * h, h), (4 * h, h), (h, 4 * h)]
     yield "7 blocks of a Llama", 7 * block, 7, sum(map(_cost, block))
@@ -125,7 +125,7 @@ def _models(trial: Trial) -> Iterator[tuple[str, list[Shape], int, int]]:
 
 
 def _assignments(trial: Trial) -> Iterator[tuple[str, float]]:
-    """Each with the busiest rank's cost over the best possible."""
+    """Yield each case's name, and the busiest rank's cost divided by the best possible."""
     models = list(_models(trial))
     cases = [(shapes, ranks) for _, shapes, ranks, _ in models]
     results = trial.call(cases * 2)
@@ -157,12 +157,12 @@ owners.criterion("within 10% of the best", points=2, after=is_fair)(_within(1.1)
 
 def _expect_shared_work(trace: Trace, shapes: Sequence[Shape], ranks: int) -> None:
     once = 5 * sum(map(_cost, shapes))
-    total = sum(count for rank in trace.roles for _, count in products_of(trace, rank))
+    total = sum(count for rank in trace.roles for _, count in matmuls_of(trace, rank))
     expect(
         total < 2.5 * once,
         f"The ranks make {total / once:.1f} times the multiplications of a single device.",
     )
-    busiest = max(sum(count for _, count in products_of(trace, rank)) for rank in trace.roles)
+    busiest = max(sum(count for _, count in matmuls_of(trace, rank)) for rank in trace.roles)
     expect(
         busiest <= 1.2 * total / ranks,
         f"One of {ranks} ranks makes {busiest / max(1, total):.0%} of the multiplications, and "
@@ -182,13 +182,13 @@ def _expect_few_bytes(trace: Trace, budget: float) -> None:
 
 
 def _shapes(trial: Trial) -> list[Shape]:
-    """Three ranks can share them evenly, though not by dealing them out in turn."""
+    """Return shapes that three ranks can share evenly, but not round-robin."""
     short = trial.vary(12, 12, 18)
     wide, tall = (short, 35 * short // 2), (4 * short, short)  # one costs as much as four
     return 2 * [wide, tall, tall]
 
 
-muon = Check(name="OwnedMuon", lesson=LESSON, forbid=TORCHS_MUON)
+muon = Check(name="OwnedMuon", lesson=LESSON, forbid=TORCH_MUON)
 RATE, DECAY, MOMENTUM = 0.05, 0.5, 0.8
 
 
@@ -199,7 +199,7 @@ def _optimize(answer: Answer, group: Any, weights: list[Tensor], steps: list[lis
     for number, grads in enumerate(steps):
         for param, grad in zip(params, grads):
             param.grad = grad.clone()
-        with span(f"step {number}"), MarkProducts():
+        with span(f"step {number}"), MarkMatmuls():
             optimizer.step()
         for param in params:
             param.grad = None
@@ -216,7 +216,7 @@ def _optimized(trial: Trial, group: RankGroup) -> _Optimized:
     trial.rewind()
     weights = [0.3 * trial.randn(*shape) for shape in _shapes(trial)]
     grads = [trial.randn(3, group.size, *shape) for shape in _shapes(trial)]
-    own = [[[g[step, place] for g in grads] for step in range(3)] for place in range(group.size)]
+    own = [[[g[step, index] for g in grads] for step in range(3)] for index in range(group.size)]
     travels = sum(weight.nbytes for weight in weights)
     run = trial.launch_group(
         _optimize, weights, Own(own, group.members), group=group, travels=travels
@@ -233,11 +233,11 @@ def _by_torch(weight: Tensor, grads: Tensor, **changes: Any) -> Tensor:
     return param.detach()
 
 
-def _known_mistakes(weight: Tensor, grads: Tensor, place: int) -> dict[str, Tensor]:
+def _known_mistakes(weight: Tensor, grads: Tensor, index: int) -> dict[str, Tensor]:
     mean, by_rank = grads.mean(1), [_by_torch(weight, own) for own in grads.unbind(1)]
     return {
         "It has not changed. The owner's result must reach every rank.": weight,
-        "That uses only one rank's own gradient.": by_rank[place],
+        "That uses only one rank's own gradient.": by_rank[index],
         "That orthogonalizes before the gradients are averaged.": torch.stack(by_rank).mean(0),
         "That orthogonalizes the momentum, and does not look ahead (Nesterov).": _by_torch(
             weight, mean, nesterov=False
@@ -254,11 +254,11 @@ def matches_torch(trial: Trial) -> None:
         for number, weight in enumerate(weights):
             expected = _by_torch(weight, grads[number].mean(1))
             allowed = 0.08 * (expected - weight).norm()  # bf16's rounding came to 3% at most
-            for place, rank in enumerate(group.members):
+            for index, rank in enumerate(group.members):
                 got = run.results[rank][0][number]
                 where = f"{group}: rank {rank}'s matrix of {tuple(weight.shape)}"
                 if not (got - expected).norm() <= allowed:
-                    known = _known_mistakes(weight, grads[number], place)
+                    known = _known_mistakes(weight, grads[number], index)
                     why = [text for text in known if (got - known[text]).norm() <= allowed]
                     error = (got - expected).norm() / (expected - weight).norm()
                     text = f"{where} is off by {error:.0%} of the distance that it should move."
@@ -289,52 +289,50 @@ def sends_little(trial: Trial) -> None:
 
 muon.safe_on_nccl(points=1, after=shares_the_work)
 
-visit = Check(name="orthogonalize_shards", lesson=LESSON, forbid=TORCHS_MUON)
+sharded = Check(name="orthogonalize_shards", lesson=LESSON, forbid=TORCH_MUON)
 
 
-def _visit(answer: Answer, group: Any, shards: list[Tensor]) -> Any:
-    with MarkProducts():
+def _orthogonalize(answer: Answer, group: Any, shards: list[Tensor]) -> Any:
+    with MarkMatmuls():
         return answer(list(shards), group), shards
 
 
-def _visited(trial: Trial, group: RankGroup) -> tuple[Run, list[Tensor]]:
+def _run_sharded(trial: Trial, group: RankGroup) -> tuple[Run, list[Tensor]]:
     trial.rewind()
-    wholes = [draw(trial, *shape) for shape in _shapes(trial)]
-    own = Own(list(zip(*(whole.chunk(group.size) for whole in wholes))), group.members)
-    travels = sum(whole.nbytes for whole in wholes) // 2
-    return trial.launch_group(_visit, own, group=group, travels=travels), wholes
+    fulls = [draw(trial, *shape) for shape in _shapes(trial)]
+    own = Own(list(zip(*(full.chunk(group.size) for full in fulls))), group.members)
+    travels = sum(full.nbytes for full in fulls) // 2
+    return trial.launch_group(_orthogonalize, own, group=group, travels=travels), fulls
 
 
-@visit.criterion("each rank's rows of the full result", points=2)
-def orthogonalizes_wholes(trial: Trial) -> None:
+@sharded.criterion("each rank's rows of the full result", points=2)
+def orthogonalizes(trial: Trial) -> None:
     for group in GROUPS:
-        run, wholes = _visited(trial, group)
-        for place, rank in enumerate(group.members):
+        run, fulls = _run_sharded(trial, group)
+        for index, rank in enumerate(group.members):
             got, after = run.results[rank]
-            is_list = is_sequence(got, len(wholes))
-            expect(is_list, f"{group}: return a list of {len(wholes)}, not {repr(got)[:60]}.")
-            for whole, result, shard_after in zip(wholes, got, after):
-                shard, where = whole.chunk(group.size)[place], f"{group}, {tuple(whole.shape)}"
+            is_list = is_sequence(got, len(fulls))
+            expect(is_list, f"{group}: return a list of {len(fulls)}, not {repr(got)[:60]}.")
+            for full, result, shard_after in zip(fulls, got, after):
+                shard, where = full.chunk(group.size)[index], f"{group}, {tuple(full.shape)}"
                 expect(shard.equal(shard_after), f"{where}: the caller's shard was changed.")
                 hint = diagnose({"That orthogonalizes the shard alone.": _orthogonal(shard)})
-                expected = _orthogonal(whole).chunk(group.size)[place]
+                expected = _orthogonal(full).chunk(group.size)[index]
                 expect_close(result, expected, f"{where}: rank {rank}'s result", hint, 1e-3, 1e-3)
 
 
-@visit.criterion(
-    "the owners share the work, at the same time", points=2, after=orthogonalizes_wholes
-)
-def visits_together(trial: Trial) -> None:
-    _expect_shared_work(_visited(trial, THREE)[0].trace, _shapes(trial), 3)
+@sharded.criterion("the owners share the work, at the same time", points=2, after=orthogonalizes)
+def owners_overlap(trial: Trial) -> None:
+    _expect_shared_work(_run_sharded(trial, THREE)[0].trace, _shapes(trial), 3)
 
 
-@visit.criterion("each shard goes to one rank", points=2, after=orthogonalizes_wholes)
-def visits_cheaply(trial: Trial) -> None:
-    run, wholes = _visited(trial, THREE)
-    _expect_few_bytes(run.trace, 2 * (3 - 1) / 3 * sum(whole.nbytes for whole in wholes))
+@sharded.criterion("each shard goes to one rank", points=2, after=orthogonalizes)
+def few_bytes(trial: Trial) -> None:
+    run, fulls = _run_sharded(trial, THREE)
+    _expect_few_bytes(run.trace, 2 * (3 - 1) / 3 * sum(full.nbytes for full in fulls))
 
 
-visit.safe_on_nccl(points=1, after=visits_cheaply)
+sharded.safe_on_nccl(points=1, after=few_bytes)
 
 diloco = Check(name="DiLoCo", lesson=LESSON)
 _CARRIED_OVER = (
@@ -343,15 +341,17 @@ _CARRIED_OVER = (
 SIZES = [(3, 4), (5,), (2, 2, 2)]
 
 
-def _meet(answer: Answer, group: Any, start: Tensor, moves: Tensor, settings: Any) -> list[Any]:
-    """All are flat. `moves` has what this island's local steps add, before each meeting."""
+def _outer_steps(
+    answer: Answer, group: Any, start: Tensor, moves: Tensor, settings: Any
+) -> list[Any]:
+    """Run the outer steps. `moves` has this island's flat change in weights before each one."""
     counts = [torch.Size(size).numel() for size in SIZES]
     params = [nn.Parameter(p.view(size).clone()) for p, size in zip(start.split(counts), SIZES)]
     outer, found = answer(iter(params), *settings, group), []
     for number, move in enumerate(moves):
         for param, part in zip(params, move.split(counts)):
             param.detach().add_(part.view_as(param))
-        with span(f"meeting {number}"):
+        with span(f"outer step {number}"):
             outer.outer_step()
         found.append(torch.cat([param.detach().flatten() for param in params]))
     return found
@@ -367,20 +367,24 @@ def _by_sgd(start: Tensor, moves: Tensor, lr: float, momentum: float, **changes:
     return torch.stack(path)
 
 
-def _meetings(trial: Trial, group: RankGroup, settings: Any) -> tuple[Run, Tensor, Tensor]:
+def _run_outer_steps(trial: Trial, group: RankGroup, settings: Any) -> tuple[Run, Tensor, Tensor]:
     trial.rewind()
     start, moves = draw(trial, 25), draw(trial, group.size, 3, 25)
     own = Own(moves, group.members)
-    return trial.launch_group(_meet, start, own, settings, group=group, travels=200), start, moves
+    return (
+        trial.launch_group(_outer_steps, start, own, settings, group=group, travels=200),
+        start,
+        moves,
+    )
 
 
 @diloco.criterion("three outer steps", points=3)
-def meets(trial: Trial) -> None:
+def outer_steps(trial: Trial) -> None:
     for group, settings in (THREE, (0.7, 0.9)), (SUBGROUP, (0.4, 0.5)), (THREE, (1.0, 0.0)):
-        run, start, moves = _meetings(trial, group, settings)
+        run, start, moves = _run_outer_steps(trial, group, settings)
         mean, lr = moves.mean(0), settings[0]
-        for place, rank in enumerate(group.members):
-            own, plain = moves[place], _by_sgd(start, mean, *settings, nesterov=False)
+        for index, rank in enumerate(group.members):
+            own, plain = moves[index], _by_sgd(start, mean, *settings, nesterov=False)
             summed, unchanged = _by_sgd(start, moves.sum(0), *settings), start + own.cumsum(0)
             mistakes = {
                 "Those are this island's weights from before the outer step.": unchanged,
@@ -398,12 +402,12 @@ def meets(trial: Trial) -> None:
                 expect_close(run.results[rank][number], expected, what, hint)
 
 
-@diloco.criterion("one call, with the bytes of one all-reduce", points=2, after=meets)
-def meets_briefly(trial: Trial) -> None:
-    run, start, _ = _meetings(trial, THREE, (0.7, 0.9))
-    trace = run.trace.within("meeting 1")
+@diloco.criterion("one call, with the bytes of one all-reduce", points=2, after=outer_steps)
+def one_all_reduce(trial: Trial) -> None:
+    run, start, _ = _run_outer_steps(trial, THREE, (0.7, 0.9))
+    trace = run.trace.within("outer step 1")
     expect(len(trace.calls[0]) == 1, f"An outer step makes {len(trace.calls[0])} calls.")
     _expect_few_bytes(trace, 2 * (3 - 1) * start.nbytes)
 
 
-CATALOGUE = (iteration, owners, muon, visit, diloco)
+CATALOGUE = (iteration, owners, muon, sharded, diloco)

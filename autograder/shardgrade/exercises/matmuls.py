@@ -1,4 +1,4 @@
-"""Seeing an answer's matrix products in its trace, whatever it calls to make them."""
+"""Recording an answer's matmuls in its trace, whichever torch functions it uses."""
 
 from typing import Any
 
@@ -9,8 +9,8 @@ from shardlab.torch_private import DispatchMode
 from shardlab.trace import Call, Trace
 
 
-class MarkProducts(DispatchMode):
-    """Leaves a span at each product, named by its number of multiplications."""
+class MarkMatmuls(DispatchMode):
+    """Records a span for each matmul, with its number of multiplications in the name."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -19,20 +19,21 @@ class MarkProducts(DispatchMode):
         return result
 
 
-def products_of(trace: Trace, rank: int) -> list[tuple[float, int]]:
-    """When each was made, and its multiplications."""
+def matmuls_of(trace: Trace, rank: int) -> list[tuple[float, int]]:
+    """Return the start time and the number of multiplications of each of a rank's matmuls."""
     marks = [each for each in trace.spans[rank] if each.name.startswith("matmul ")]
     return [(each.start, int(each.name.split()[1])) for each in marks]
 
 
 def longest_chain(trace: Trace) -> int:
-    """The most multiplications that had to follow each other, if messages took no time.
+    """Return the multiplications on the critical path, if messages took no time.
 
-    A wait lasts until every rank of its call has posted it. Only each rank's own order counts.
+    A wait lasts until every rank in its call has posted the call. Only the order of each rank's
+    events matters, and not their times.
     """
     orders = []
     for rank, calls in enumerate(trace.calls):
-        events: list[tuple[float, str, Any]] = [(t, "work", n) for t, n in products_of(trace, rank)]
+        events: list[tuple[float, str, Any]] = [(t, "work", n) for t, n in matmuls_of(trace, rank)]
         events += [(call.start, "post", call) for call in calls]
         events += [(call.waited, "wait", call) for call in calls if call.waited is not None]
         orders.append(sorted(events, key=lambda event: event[:2]))

@@ -1,6 +1,7 @@
-"""What the pipeline lessons' exercises share: judging rows, and judging a training step."""
+"""Helpers for the pipeline lessons: checking a schedule, and checking a training step."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -29,12 +30,12 @@ def brief(value: Any) -> str:
 
 
 def leading_forwards(row: Sequence[str]) -> int:
-    """The forwards before a row's first backward: its warm-up, and one of the steady state."""
+    """Count a rank's forward passes before its first backward pass: the warm-up, plus one."""
     return next((place for place, action in enumerate(row) if "F" not in action), len(row))
 
 
-def warmup_overruns(rows: Sequence[Sequence[str]], m: int) -> str:
-    """A hint for rows that begin with more forwards than there are microbatches."""
+def warmup_too_long(rows: Sequence[Sequence[str]], m: int) -> str:
+    """Return a hint if a rank starts with more forward passes than there are microbatches."""
     overruns = any(leading_forwards(row) > m for row in rows)
     return "Can the warm-up be longer than there are microbatches?" if overruns else ""
 
@@ -42,7 +43,7 @@ def warmup_overruns(rows: Sequence[Sequence[str]], m: int) -> str:
 def simulated(
     rows: Sequence[Any], case: str, m: int, stages: int, hint: RowHint = ""
 ) -> Simulation:
-    """The rows under unit costs, or a `Failure` that says why they are not such a schedule."""
+    """Simulate the ranks' schedules with unit costs. Raise `Failure` if they are not valid."""
     for rank, row in enumerate(rows):
         example = f'a list of strings such as ["{rank}F0", "{rank}B0"]'
         expect(
@@ -64,12 +65,12 @@ def simulated(
 
 
 def rows_of(trial: Trial, shapes: Sequence[tuple[int, ...]]) -> Iterator[list[Any]]:
-    """For each shape `(ranks, ...)`, what `answer(rank, ranks, ...)` gives on every rank."""
+    """For each shape `(ranks, ...)`, yield the list of `answer(rank, ranks, ...)` for all ranks."""
     rows = iter(trial.call([(rank, *shape) for shape in shapes for rank in range(shape[0])]))
     return ([next(rows) for _ in range(shape[0])] for shape in shapes)
 
 
-def one_stage_a_rank(
+def one_stage_per_rank(
     trial: Trial, shapes: Sequence[tuple[int, int]], hint: RowHint = ""
 ) -> Iterator[tuple[str, Simulation]]:
     for (p, m), rows in zip(shapes, rows_of(trial, shapes)):
@@ -100,7 +101,7 @@ class ToyStage(nn.Module):
         return F.linear(x.tanh(), self.weights["head"]) if "head" in self.weights else x.tanh()
 
     def _note(self, kind: str) -> None:
-        with span(_PASS):  # its place among the rank's messages
+        with span(_PASS):  # shows its order among the rank's messages
             self.order += kind
 
 
@@ -146,10 +147,10 @@ def _take_steps(answer: Answer, weights: dict, steps: list[tuple]) -> list[tuple
     return results
 
 
-def _one_process(
+def _single_device(
     weights: list[dict], tokens: Tensor, targets: Tensor, m: int, mistake: str = ""
 ) -> tuple[Tensor, list[dict[str, Tensor]]]:
-    """The loss and each stage's gradients, or what a known mistake makes of them."""
+    """Return the baseline's loss and each stage's gradients, or those of a known `mistake`."""
     stages = [ToyStage(own) for own in weights]
     logits = nn.Sequential(*stages)(tokens)
     losses = F.cross_entropy(logits.mT, targets, ignore_index=IGNORE, reduction="none")
@@ -177,7 +178,7 @@ _MISTAKES = {
 
 
 def expect_steps(trial: Trial, ranks: int, steps: Sequence[Step]) -> list[RankStep]:
-    """Run the steps in one launch. Fail unless each has one process's loss and gradients."""
+    """Run the steps in one launch. Fail unless the losses and gradients match the baseline."""
     weights = [
         {"weight": trial.randn(WIDTH, WIDTH) / WIDTH**0.5, "bias": trial.randn(WIDTH) / 2}
         for _ in range(ranks)
@@ -219,10 +220,18 @@ def _batch(trial: Trial, step: Step) -> tuple[Tensor, Tensor]:
     return tokens.clone(), targets.clone()
 
 
+def _hint(problem: Problem, param: tuple[int, str] | None, otherwise: str, got: Any) -> str:
+    """Diagnose a wrong loss, or a wrong gradient of `param`, which is a rank and a name."""
+    mistakes = {}
+    for mistake, advice in _MISTAKES.items():
+        loss, grads = _single_device(*problem, mistake)
+        mistakes[advice] = grads[param[0]][param[1]] if param else loss
+    return diagnose(mistakes, otherwise)(got)
+
+
 def _expect_step(case: str, step: Step, results: list[tuple], problem: Problem) -> None:
-    loss, grads = _one_process(*problem)
-    wrong = {advice: _one_process(*problem, mistake) for mistake, advice in _MISTAKES.items()}
-    hint = diagnose({advice: wrong_loss for advice, (wrong_loss, _) in wrong.items()})
+    loss, grads = _single_device(*problem)
+    hint = partial(_hint, problem, None, "")
     expect_close(results[-1][0], loss, f"{case}: the last rank's loss", hint)
     for rank in reversed(range(len(results))):
         otherwise = (
@@ -238,12 +247,11 @@ def _expect_step(case: str, step: Step, results: list[tuple], problem: Problem) 
                 add = ".grad held ones before the step. Add to it: never zero or rescale it."
                 expect_close(got, expected + 1, what, add)
             else:
-                mistakes = {advice: by_rank[rank][name] for advice, (_, by_rank) in wrong.items()}
-                expect_close(got, expected, what, diagnose(mistakes, otherwise))
+                expect_close(got, expected, what, partial(_hint, problem, (rank, name), otherwise))
 
 
 def expect_boundary_bytes(outcomes: Sequence[RankStep]) -> None:
-    """Each cut is crossed by the batch's activations once and by their gradients once."""
+    """Fail if more than the activations and their gradients cross a stage boundary."""
     for case, step, rank, ranks, _, sent, *_ in outcomes:
         allowed = ((rank > 0) + (rank < ranks - 1)) * step.batch * SEQ * WIDTH * 4
         expect(

@@ -1,6 +1,7 @@
-"""Dumps and profiles in torch's formats, made by us: of more ranks than can run here, and of GPUs.
+"""Synthetic flight-recorder dumps and profiler traces, for large jobs and for GPUs.
 
-A test holds their fields against those that torch writes on gloo. NCCL's and CUDA's were not seen.
+A test compares their fields with those that torch writes on gloo. The fields for NCCL and CUDA have
+not been compared with real ones.
 """
 
 import random
@@ -11,7 +12,7 @@ Record = dict[str, Any]
 
 
 def mesh(rows: int, columns: int) -> dict[str, list[int]]:
-    """The rows' groups and then the columns', under the names that torch would give them."""
+    """Return the groups of a 2-D mesh, rows first, with the names that torch would give them."""
     ranks = range(rows * columns)
     groups = [ranks[row * columns :][:columns] for row in range(rows)]
     groups += [ranks[column::columns] for column in range(columns)]
@@ -26,11 +27,9 @@ class Collective(NamedTuple):
     dtype: str = "Float"
 
 
-def _entry(
-    call: Collective, record: int, own_id: int, backend: str, is_done: bool, is_first: bool
-) -> Record:
-    """`is_first` of those that are not done: that is the one that NCCL has given up on."""
-    on_nccl = backend == "nccl"
+def _entry(call: Collective, record: int, own_id: int, backend: str, finished: int) -> Record:
+    """Make a flight-recorder entry. The rank's first `finished` calls are done."""
+    on_nccl, is_done = backend == "nccl", record < finished
     return {
         "record_id": record,
         "pg_id": own_id,  # a rank counts only the groups that it is in
@@ -49,7 +48,7 @@ def _entry(
         "state": "completed" if on_nccl and is_done else "scheduled",
         "time_discovered_started_ns": None,
         "time_discovered_completed_ns": None,
-        "retired": is_done or (on_nccl and is_first),
+        "retired": is_done or (on_nccl and record == finished),  # NCCL gave up on that one
         "timeout_ms": 600_000,
         "is_p2p": False,
         "frames": [],
@@ -62,7 +61,7 @@ def dumps_of(
     backend: str,
     rng: random.Random,
 ) -> dict[int, Record]:
-    """Run each rank's calls as far as they get. A call ends once all its members agree on it."""
+    """Simulate each rank's calls until all are stuck, and return each rank's dump."""
     done = dict.fromkeys(programs, 0)
 
     def current(rank: int) -> Collective | None:
@@ -79,15 +78,8 @@ def dumps_of(
         posted = programs[rank][: done[rank] + (rng.randint(2, 4) if backend == "nccl" else 1)]
         own = [group for group in members if rank in members[group]]
         entries = [
-            _entry(
-                call,
-                place,
-                own.index(call.group) + 1,
-                backend,
-                place < done[rank],
-                place == done[rank],
-            )
-            for place, call in enumerate(posted)
+            _entry(call, index, own.index(call.group) + 1, backend, done[rank])
+            for index, call in enumerate(posted)
         ]
         dumps[rank] = {"version": "2.10", "entries": entries[-6:]}  # the older ones are overwritten
     return dumps
@@ -99,7 +91,7 @@ def event(category: str, name: str, start: float, length: float, thread: int = 1
 
 
 def kernel_events(name: str, start: float, length: float) -> list[Record]:
-    """A kernel, and the events that a profile has beside it, which take none of the GPU's time."""
+    """Return a kernel's event, and the related events that take no time on the GPU."""
     if not name.startswith("nccl"):
         return [
             event("kernel", name, start, length, 7),
@@ -113,42 +105,34 @@ def kernel_events(name: str, start: float, length: float) -> list[Record]:
 
 
 def profile(events: list[Record], rng: random.Random) -> Record:
+    process = {"name": "python"}
     labels = [
-        {
-            "ph": "M",
-            "name": "process_name",
-            "ts": 0,
-            "pid": 0,
-            "tid": 0,
-            "args": {"name": "python"},
-        },
+        {"ph": "M", "name": "process_name", "ts": 0, "pid": 0, "tid": 0, "args": process},
         {"ph": "i", "s": "g", "name": "Record Window End", "pid": "", "tid": "", "ts": 0},
     ]
     return {"schemaVersion": 1, "traceEvents": rng.sample(events + labels, len(events) + 2)}
 
 
-PRODUCT, ALL_REDUCE = "sm90_xmma_gemm_bf16", "ncclDevKernel_AllReduce_Sum_bf16_RING_LL"
+MATMUL, ALL_REDUCE = "sm90_xmma_gemm_bf16", "ncclDevKernel_AllReduce_Sum_bf16_RING_LL"
 
 
 @dataclass
 class ProfiledJob:
-    """Steps on a mesh: compute, all-reduce along a row, compute, all-reduce along a column."""
+    """A job whose step is: compute, all-reduce along a row, compute, all-reduce along a column."""
 
     rows: int
     columns: int
     on_gpus: bool
-    unit: float  # microseconds of one of those computations
-    link: float  # and of an all-reduce, in those units
+    unit: float  # the duration of one computation, in microseconds
+    link: float  # the duration of an all-reduce, as a multiple of `unit`
     slow: int | None = None
-    slow_by: float = 0.0  # in those units
+    slow_by: float = 0.0  # as a multiple of `unit`
     slow_in_kernels: bool = False
-    pauses: tuple[int, ...] = ()  # ranks that have one: in the last step, and in the first
+    pauses: tuple[int, ...] = ()  # the ranks that pause in the last step and in the first
 
     def profiles(self, steps: int, rng: random.Random) -> list[Record]:
-        ranks, groups = (
-            range(self.rows * self.columns),
-            list(mesh(self.rows, self.columns).values()),
-        )
+        ranks = range(self.rows * self.columns)
+        groups = list(mesh(self.rows, self.columns).values())
         events: list[list[Record]] = [[] for _ in ranks]
         now, pausing = [0.0 for _ in ranks], dict(zip((steps - 1, 0), self.pauses))
         for step in range(steps):
@@ -177,7 +161,7 @@ class ProfiledJob:
 
     def _work(self, start: float, length: float) -> list[Record]:
         on_cpu = [event("cpu_op", "aten::mm", start, length)]
-        return kernel_events(PRODUCT, start, length) if self.on_gpus else on_cpu
+        return kernel_events(MATMUL, start, length) if self.on_gpus else on_cpu
 
     def _compute_and_reduce(
         self, group: list[int], now: list[float], events: list[list[Record]], rng: random.Random

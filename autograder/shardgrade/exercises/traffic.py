@@ -1,4 +1,4 @@
-"""Two questions that part two asks of a trace: what crossed between nodes, and what was hidden."""
+"""Measuring communication in a trace: bytes between nodes, and overlap with compute."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,7 @@ from shardlab.trace import Call, Span, Trace
 
 
 def _crossing(call: Call, per_node: int) -> int:
-    """The bytes that this rank sent to other nodes. A collective goes round its group as a ring."""
+    """Return the bytes that a call sent to other nodes. A collective is assumed to use a ring."""
 
     def is_away(other: int | None) -> bool:
         return other is not None and other // per_node != call.rank // per_node
@@ -21,16 +21,17 @@ def _crossing(call: Call, per_node: int) -> int:
     return call.sent if is_away(following) else 0
 
 
-def bytes_leaving(trace: Trace, per_node: int) -> list[int]:
-    """For each node of `per_node` consecutive ranks, all that it sent to the others."""
+def bytes_between_nodes(trace: Trace, per_node: int) -> list[int]:
+    """Return the bytes that each node of `per_node` consecutive ranks sent to other nodes."""
     by_rank = [sum(_crossing(call, per_node) for call in calls) for calls in trace.calls]
     return [sum(by_rank[first : first + per_node]) for first in range(0, len(by_rank), per_node)]
 
 
 def exposed(calls: Iterable[Call], work: Iterable[Span]) -> list[Call]:
-    """The calls that their rank waited for without having begun any of that work since posting.
+    """Return the calls for which none of `work` started between posting and waiting.
 
-    Only the order of one rank's own events counts, so the machine's speed plays no part.
+    Only the order of one rank's events matters, so the result does not depend on the machine's
+    speed.
     """
     starts = [span.start for span in work]
     return [

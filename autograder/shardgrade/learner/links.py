@@ -1,7 +1,7 @@
-"""Where a link in a lesson leads, for this learner.
+"""Resolving a link in a lesson to a file of this learner's.
 
-Links are written for a flat working folder. A learner may have renamed or updated a lesson, and in
-a class each lesson has a folder of its own, once it has been fetched.
+Links are written for a flat working folder. But a learner may have renamed or updated a lesson, and
+in a class each lesson is fetched into a folder of its own.
 """
 
 import subprocess

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shardgrade.classroom.files import update_imports, write_atomically
 from shardgrade.learner import start_page
-from shardgrade.learner.folder import OURS, Folder, write_beside
+from shardgrade.learner.folder import STATE_FOLDER, Folder, write_beside
 from shardlab.notebook import reference
 
 
@@ -27,13 +27,13 @@ def _update_imports(folder: Folder) -> Iterator[str]:
     """Keep an older copy of a lesson runnable, for a learner who does not want the new release."""
     for copy in folder.all_copies(folder.released()):
         name = copy.path.relative_to(folder.root)
-        backup = Path(OURS, "originals", name)
+        backup = Path(STATE_FOLDER, "originals", name)
         if update_imports(copy.path, folder.root / backup):
             yield f"Updated an import in {name}: a module has moved. The original is {backup}."
 
 
 def _write(folder: Folder, wanted: dict[str, bytes]) -> Iterator[str]:
-    record = folder.root / OURS / "written.json"
+    record = folder.root / STATE_FOLDER / "written.json"
     written: dict[str, str] = {}
     with suppress(FileNotFoundError, ValueError):
         written = json.loads(record.read_bytes())

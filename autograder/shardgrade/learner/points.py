@@ -1,7 +1,7 @@
-"""A learner's points for each exercise: what its check gave when it last ran.
+"""A learner's points for each exercise, from the last time that its check ran.
 
-`check` notes them in the working folder, so they outlast a restart and cleared outputs. Where there
-is no note, as for a notebook brought from elsewhere, the check's saved output stands in.
+`check` records them in the working folder, so they survive a restart and cleared outputs. If there
+is no record, as for a notebook from another machine, the check's saved output is used.
 """
 
 from contextlib import suppress
@@ -9,11 +9,11 @@ from pathlib import Path
 
 from shardgrade import markup
 from shardgrade.classroom.files import write_atomically
-from shardgrade.learner.folder import OURS, Copy
+from shardgrade.learner.folder import STATE_FOLDER, LessonCopy
 
 
 def _note_of(root: Path, exercise: str) -> Path:
-    return root / OURS / "points" / exercise
+    return root / STATE_FOLDER / "points" / exercise
 
 
 def note(root: Path, exercise: str, score: float) -> None:
@@ -21,23 +21,23 @@ def note(root: Path, exercise: str, score: float) -> None:
 
 
 def note_here(exercise: str, score: float) -> None:
-    """If this kernel runs in a working folder, or in a folder at the top of one."""
+    """Record the score if this kernel runs in a working folder, or in a direct subfolder of one."""
     for root in Path("."), Path(".."):
-        if (root / OURS).is_dir():
+        if (root / STATE_FOLDER).is_dir():
             return note(root, exercise, score)
 
 
-def last_score(root: Path, copy: Copy, exercise: str) -> float | None:
-    """None if it has not been checked."""
+def last_score(root: Path, copy: LessonCopy, exercise: str) -> float | None:
+    """Return the exercise's latest score, or None if it has not been checked."""
     path = _note_of(root, exercise)
     with suppress(FileNotFoundError, ValueError):
-        # A copy saved since then with no answer is a fresh start. An older one is only not saved.
+        # No answer in a newer copy means a fresh start. In an older copy, it is only unsaved.
         started_afresh = copy.saved_at > path.stat().st_mtime and not copy.work.answered(exercise)
         return None if started_afresh else float(path.read_text())
     return _saved_score(copy, exercise)
 
 
-def _saved_score(copy: Copy, exercise: str) -> float | None:
+def _saved_score(copy: LessonCopy, exercise: str) -> float | None:
     for cell in copy.notebook["cells"]:
         if markup.is_test(cell) and markup.exercise_of(cell) == exercise:
             for output in cell.get("outputs", ()):

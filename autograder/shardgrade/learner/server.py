@@ -1,4 +1,4 @@
-"""The extension of Jupyter's server that answers Lab's, which is in autograder/lab."""
+"""The Jupyter server extension that serves our JupyterLab extension, which is in autograder/lab."""
 
 import asyncio
 import threading
@@ -17,7 +17,7 @@ from shardgrade.learner.folder import Folder
 
 
 class WorkingFolder(Configurable):
-    """The Hub sets these for each role."""
+    """Settings of the extension. The Hub sets them for students and for the instructor."""
 
     released_in = Unicode(help="The exchange's folder of released lessons.").tag(config=True)
     patterns = List(list(Folder.patterns), help="Where the copies are.").tag(config=True)
@@ -45,7 +45,7 @@ class Find(APIHandler):
 
 
 class HandedIn(Find):
-    """Lab asks this after Submit, to tell the student what was handed in."""
+    """JupyterLab calls this after Submit, to tell the student what was handed in."""
 
     @web.authenticated
     async def post(self) -> None:

@@ -1,4 +1,4 @@
-"""The start page: docs/start.md, with the learner's progress and where to go on."""
+"""The start page: docs/start.md, with the learner's progress and the next step."""
 
 import re
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from shardgrade import markup
 from shardgrade.learner import points
-from shardgrade.learner.folder import Copy, Folder, is_exam
+from shardgrade.learner.folder import Folder, LessonCopy, is_exam
 from shardgrade.submission import Notebook
 from shardlab.notebook import lessons, reference
 
@@ -29,7 +29,7 @@ class LessonRow:
     is_current: bool
 
 
-def _row(folder: Folder, name: str, released: Notebook, copy: Copy | None) -> LessonRow:
+def _row(folder: Folder, name: str, released: Notebook, copy: LessonCopy | None) -> LessonRow:
     tests = filter(markup.is_test, released["cells"])
     worth = {markup.exercise_of(cell): cell["metadata"]["nbgrader"]["points"] for cell in tests}
     scores = {name: copy and points.last_score(folder.root, copy, name) for name in worth}
@@ -50,7 +50,7 @@ def _row(folder: Folder, name: str, released: Notebook, copy: Copy | None) -> Le
 
 
 def _where_to_go_on(rows: list[LessonRow]) -> str:
-    """From the lesson that was last worked on, so that a shorter path is not sent back."""
+    """Suggest the next lesson. Start at the last one worked on, because learners may skip some."""
     begun = [row for row in rows if row.is_begun]
     if not begun:
         return f"**Begin with {rows[0].link}.**"

@@ -1,11 +1,11 @@
-"""What a student is told when they hand in a lesson on the Hub."""
+"""The message that a student sees after handing in a lesson on the Hub."""
 
 from shardgrade import markup
-from shardgrade.learner.folder import Copy, Folder
+from shardgrade.learner.folder import Folder, LessonCopy
 
 
-def summary(folder: Folder, copy: Copy) -> list[str]:
-    """The first sentence says what was handed in. Any others are warnings."""
+def summary(folder: Folder, copy: LessonCopy) -> list[str]:
+    """Return a sentence that says what was handed in, followed by any warnings."""
     cells = copy.work.released["cells"]
     questions = [markup.grade_id(c) for c in cells if markup.is_exercise(c) or markup.is_written(c)]
     answers, path = copy.work.texts_of_answers, copy.path.relative_to(folder.root)

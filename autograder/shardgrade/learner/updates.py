@@ -1,4 +1,4 @@
-"""A lesson's newer release, with the learner's work carried over, in a file beside theirs."""
+"""Writing a lesson's newer release, with the learner's work in it, beside their old copy."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,13 +7,13 @@ from pathlib import Path
 from shardgrade import markup
 from shardgrade.classroom.files import write_atomically
 from shardgrade.learner import points
-from shardgrade.learner.folder import Copy, Folder, write_beside
-from shardgrade.submission import Text
+from shardgrade.learner.folder import Folder, LessonCopy, write_beside
+from shardgrade.submission import SavedCell
 from shardlab.notebook import lessons
 from shardlab.notebook.statements import valid_statements
 
 
-def update(folder: Folder, copy: Copy, inline_figures: bool = False) -> Path:
+def update(folder: Folder, copy: LessonCopy, inline_figures: bool = False) -> Path:
     work = copy.work
     for exercise in work.exercises:  # the new file has no outputs to read them from
         if (score := points.last_score(folder.root, copy, exercise)) is not None:
@@ -31,7 +31,7 @@ def update(folder: Folder, copy: Copy, inline_figures: bool = False) -> Path:
 
 
 def _update_other_files(release: Path, target: Path) -> None:
-    """Such as the instructor's own checks. A file that differs is kept under another name."""
+    """Copy the release's other files, such as `exercises.py`. A file that differs is backed up."""
     for source in release.rglob("*"):
         if source.is_file() and source.suffix != ".ipynb":
             path, content = target / source.relative_to(release), source.read_bytes()
@@ -40,8 +40,8 @@ def _update_other_files(release: Path, target: Path) -> None:
             write_atomically(path, content, 0o644)
 
 
-def _cells_to_carry(copy: Copy) -> Iterator[Text]:
-    """The learner's own cells, and what they wrote in the lesson's that an answer may rely on."""
+def _cells_to_carry(copy: LessonCopy) -> Iterator[SavedCell]:
+    """Yield the learner's cells, and any code in the old given cells that an answer may need."""
     work = copy.work
     removed = {*lessons.given_cells(copy.notebook)} - {c.get("id") for c in work.released["cells"]}
     retired = {*lessons.retired_cells(work.released), *removed}

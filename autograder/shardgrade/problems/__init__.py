@@ -1,5 +1,5 @@
-"""Problems that are drawn from a seed, for practice and for exams.
+"""Practice and exam problems, generated from a seed.
 
-`families` draws them, `marking` judges an answer, and `notebooks` and `pages` lay them out. A drawn
-problem is plain data that is stored with its answer, so it outlives the code that drew it.
+`families` generates them, `marking` judges an answer, and `notebooks` and `papers` lay them out. A
+problem is plain data that is stored with its answer, so later releases can still mark it.
 """

@@ -1,4 +1,4 @@
-"""Bug hunts: a working program, the faults that can be planted in it, and its check."""
+"""Bug hunts: a correct program, the bugs that can be inserted into it, and its check."""
 
 import inspect
 import random
@@ -32,7 +32,7 @@ Randn = Callable[..., Tensor]  # of a shape, in float64
 
 
 class Pitfall(NamedTuple):
-    """Planted by putting `wrong` in the place of `right`, which the program has once."""
+    """A bug, inserted by replacing the text `right` with `wrong`. `right` must occur once."""
 
     effect: str  # completes "a program in which ..."
     right: str
@@ -41,11 +41,11 @@ class Pitfall(NamedTuple):
 
 @dataclass(frozen=True)
 class HuntCase:
-    """Each list has an entry for each rank."""
+    """The inputs and the expected results of a program, with one entry for each rank."""
 
     args: Sequence[tuple[Any, ...]]
     expected: Sequence[Tensor | tuple[Tensor, ...] | None]
-    most_bytes: float = float("inf")  # that a rank may send
+    max_bytes: float = float("inf")  # that a rank may send
     tolerance: float = 1e-7
 
 
@@ -72,17 +72,17 @@ class Hunt:
 
     def _draw(self, rng: random.Random) -> BugHunt:
         setting, pitfall = rng.choice(self.settings), rng.choice(self.pitfalls)
-        planted, mended = self.source(setting, pitfall), self.source(setting)
+        faulty, fixed = self.source(setting, pitfall), self.source(setting)
         question = self.contract.format(f"**{setting}**")
         return BugHunt(
             question=f"{question}\n\nThe program has one bug. Find it and fix it.",
-            solution=f"In this program, {pitfall.effect}.\n{_changes(planted, mended)}",
-            program=planted,
+            solution=f"In this program, {pitfall.effect}.\n{_changes(faulty, fixed)}",
+            program=faulty,
             setting=setting,
         )
 
     def outcomes(self, trial: Trial, setting: float, seeds: Sequence[int]) -> Iterator[str]:
-        """For the inputs from each seed, how the answer fails, or "". They share one launch."""
+        """For each seed's inputs, yield how the answer fails, or "". All seeds share one launch."""
         cases = [self.case(_randn(seed), setting) for seed in seeds]
         by_rank = [list(args) for args in zip(*(case.args for case in cases))]
         try:
@@ -95,19 +95,19 @@ class Hunt:
             try:
                 _compare(case, results)
                 expect(
-                    sent <= case.most_bytes,
-                    f"A rank sent {sent:,.0f} bytes, and the limit is {case.most_bytes:,.0f}.",
+                    sent <= case.max_bytes,
+                    f"A rank sent {sent:,.0f} bytes, and the limit is {case.max_bytes:,.0f}.",
                 )
                 yield str(run.warnings[0]) if run.warnings else ""
             except Failure as failure:
                 yield str(failure)
 
     def check(self, name: str, setting: float) -> Check:
-        """One criterion, so that the program as it was given earns nothing."""
+        """Return a check with a single criterion, so that the unfixed program earns no points."""
         check = Check(name=name, lesson="", forbid=FORBIDDEN, calls=self.calls)
 
         @check.criterion("gives the right result, and is safe on NCCL", points=POINTS)
-        def is_mended(trial: Trial) -> None:
+        def is_fixed(trial: Trial) -> None:
             (failure,) = self.outcomes(trial, setting, [trial.seed])
             expect(not failure, failure)
 
@@ -131,8 +131,8 @@ def _compare(case: HuntCase, results: Sequence[Any]) -> None:
             close(got, expected, f"On rank {rank}, the result")
 
 
-def _changes(planted: str, mended: str) -> str:
-    before, after = planted.splitlines(), mended.splitlines()
+def _changes(faulty: str, fixed: str) -> str:
+    before, after = faulty.splitlines(), fixed.splitlines()
     first = next(number for number, (a, b) in enumerate(zip(before, after), 1) if a != b)
     lines = list(unified_diff(before, after, n=1, lineterm=""))[2:]
     changed = [line for line in lines if not line.startswith(("@@", " def "))]
@@ -142,7 +142,7 @@ def _changes(planted: str, mended: str) -> str:
 
 
 def compiled(source: str) -> Callable[..., Any]:
-    """The function of one of our own programs, as a notebook would define it."""
+    """Compile one of our own programs as a notebook would, and return its function."""
     namespace: dict[str, Any] = {"__name__": "__main__"}
     exec(IMPORTS, namespace)
     register_cell(file := f"<program {hash(source)}>", "the program", source)

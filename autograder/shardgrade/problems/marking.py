@@ -1,4 +1,4 @@
-"""The verdict on an answer to a drawn problem, with a word on the usual wrong ones."""
+"""Marking an answer to a generated problem, with advice on common mistakes."""
 
 import math
 import re
@@ -15,8 +15,8 @@ _CLOSE = 5  # tolerances
 _UNIT_FACTORS = [1000.0**power for power in (-4, -3, -2, -1, 1, 2)]
 
 
-def _slip(problem: Calculation, got: float) -> str:
-    """What to say if only the unit is wrong."""
+def _unit_error(problem: Calculation, got: float) -> str:
+    """Return advice if only the unit is wrong, or else ""."""
 
     def is_off_by(*factors: float, tolerances: float = 1) -> bool:
         return any(problem.matches(got, f * problem.answer, tolerances) for f in factors)
@@ -34,7 +34,7 @@ def _slip(problem: Calculation, got: float) -> str:
 
 
 def letter_of(stated: str, options: int) -> str:
-    """It may be followed by the option's text, but not by another letter."""
+    """Return the chosen letter. The option's text may follow it, but another letter may not."""
     match = re.fullmatch(r"(?is)\W*(?:option +)?([a-z])(?:\s*[-–().:](.*))?\W*", stated.strip())
     has_another = match and re.search(r"\b[A-Za-z]\)|^\W*[A-Za-z]\W*$", match[2] or "")
     if not match or has_another or match[1].upper() not in LETTERS[:options]:
@@ -43,7 +43,7 @@ def letter_of(stated: str, options: int) -> str:
 
 
 def _mark_number(name: str, problem: Calculation, stated: str) -> Report:
-    """A usual mistake goes in the verdict's title, by which a class's summary counts."""
+    """Mark a calculation. A known mistake goes in the title, so the class summary counts it."""
     usual, *others = quantities.readings(stated, problem.measure)
     got, title, notes = usual.value, _topic(problem), (f"Read as {usual}.",)
     if problem.matches(got, problem.answer):
@@ -60,7 +60,7 @@ def _mark_number(name: str, problem: Calculation, stated: str) -> Report:
         title += f": {mistake}"
     elif problem.measure == "count":
         advice = "A count is a whole number." * (not problem.matches(got, round(got)))
-    elif slip := _slip(problem, got):
+    elif slip := _unit_error(problem, got):
         advice = slip
     elif problem.matches(got, problem.answer, _CLOSE):
         advice = "It is close. Did you keep three digits in every step?"
@@ -84,7 +84,7 @@ def _topic(problem: Problem) -> str:
 
 
 def mark_stated(name: str, problem: Calculation | MultipleChoice, answer: PackedAnswer) -> Report:
-    """An answer that cannot be read is not judged, so that a person can look at it."""
+    """Mark a number or a letter. An unreadable answer is not judged, so a person can look at it."""
     if answer.stated is None:
         why = f'Its value is neither text nor a number: write {name} = "your answer".'
         return Report.unjudged(name, problem.points, why)
@@ -100,7 +100,7 @@ def mark_stated(name: str, problem: Calculation | MultipleChoice, answer: Packed
 
 
 def _symptom(report: Report) -> str:
-    """The first line of how it fails. The others quote the program."""
+    """Return the first line of the failure. The other lines quote the program."""
     return report.verdicts[0].detail.partition("\n")[0] if report.verdicts else ""
 
 
@@ -111,7 +111,7 @@ def mark_program(
     fork_server: ForkServer,
     secret: int | None = None,
 ) -> Report:
-    """If it fails exactly as one of the hunt's faults does, a note names that fault."""
+    """Mark a bug hunt. If it fails exactly as a known bug does, a note names that bug."""
     hunt = families.hunt_of(problem.family)
     check = hunt.check(name, problem.setting)
     report = judge(check, answer, fork_server, secret)

@@ -1,4 +1,4 @@
-"""Drawn problems as the cells of a notebook, marked for nbgrader as a lesson's are."""
+"""Generated problems as notebook cells, with the same nbgrader metadata as a lesson's."""
 
 from typing import Any
 
@@ -35,7 +35,7 @@ def wanted(problem: Problem) -> str:
 
 
 def question(number: int, problem: Problem) -> str:
-    """In Markdown."""
+    """Return the problem's heading, question and options in Markdown."""
     paragraphs = [f"## Problem {number} ({problem.points:g} points)", problem.question]
     if isinstance(problem, MultipleChoice):
         options = zip(LETTERS, problem.options)
@@ -55,7 +55,7 @@ def _marked(name: str, **flags: Any) -> dict[str, Any]:
 
 
 def graded_cells(name: str, source: str, points: float) -> list[Any]:
-    """The answer's cell, and the test cell that has its points."""
+    """Return the answer cell, and the test cell that carries its points."""
     test = _marked(f"{name}_check", grade=True, locked=True, points=points)
     return [
         new_code_cell(source, id=name, metadata=_marked(name, solution=True)),

@@ -48,14 +48,14 @@ _AFTERWARDS = """\
 These are for the problems that you have tried. `solutions(untried=True)` shows the rest as well."""
 
 
-def _sealed(problems: dict[str, Problem]) -> str:
-    """So that a glance at the cell gives nothing away. It is no secret."""
+def _encoded(problems: dict[str, Problem]) -> str:
+    """Encode the answers, so that a glance does not reveal them. This is not encryption."""
     data = {name: as_data(replace(problem, question="")) for name, problem in problems.items()}
     return base64.b64encode(zlib.compress(json.dumps(data).encode())).decode()
 
 
 def write(folder: Path, chosen: Sequence[str], seed: int | None = None) -> Path:
-    """A problem of each of those lessons' families, in a file that is new."""
+    """Write a new notebook with a problem from each family of these lessons. Return its path."""
     seed = secrets.randbits(64) if seed is None else seed
     drawn = [family.draw(seed) for lesson in chosen for family in families.of_lesson(lesson)]
     problems = {f"practice_{number}": problem for number, problem in enumerate(drawn, 1)}
@@ -63,7 +63,7 @@ def write(folder: Path, chosen: Sequence[str], seed: int | None = None) -> Path:
     which = f"lesson{'s' * (len(chosen) > 1)} {', '.join(numbers)}"
     setup = notebooks.setup_cell(
         "from shardgrade.problems.practice import Practice",
-        f'practice = Practice("{_sealed(problems)}")\n'
+        f'practice = Practice("{_encoded(problems)}")\n'
         "check, solutions = practice.check, practice.solutions",
     )
     setup.source = f"# The set-up, and the answers in an encoded form.\n{setup.source}"
@@ -92,11 +92,11 @@ def _is_untouched(name: str, problem: BugHunt, answer: Any) -> bool:
 class Practice:
     """The problems of one notebook. They are stored in it, so it works in any later release."""
 
-    def __init__(self, sealed: str) -> None:
-        data = json.loads(zlib.decompress(base64.b64decode(sealed)))
+    def __init__(self, encoded: str) -> None:
+        data = json.loads(zlib.decompress(base64.b64decode(encoded)))
         self._problems = {name: from_data(problem) for name, problem in data.items()}
         # A kernel starts in its notebook's folder. A file there outlasts a restart.
-        self._record = Path(".tried", hashlib.sha256(sealed.encode()).hexdigest()[:16]).resolve()
+        self._record = Path(".tried", hashlib.sha256(encoded.encode()).hexdigest()[:16]).resolve()
         self._tried = set(self._record.read_text().split() if self._record.exists() else ())
 
     def check(self, name: str, answer: Any) -> Report:

@@ -1,4 +1,4 @@
-"""The three kinds of problem, and the families that draw them."""
+"""The three kinds of problem. A `Family` generates problems of one type with random numbers."""
 
 import random
 import string
@@ -12,7 +12,7 @@ from shardgrade.problems.quantities import Measure
 
 TOLERANCE = 0.01  # of a calculation's answer, unless that is a count
 LETTERS = string.ascii_uppercase
-_MOST_DRAWS = 10_000
+_MAX_DRAWS = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ class Problem:
 
     @property
     def is_fair(self) -> bool:
-        """Whether no wrong answer that we know of could pass for the right one, or for another."""
+        """Whether the right answer and all the known wrong answers can be told apart."""
         return True
 
 
@@ -32,7 +32,7 @@ class Problem:
 class Calculation(Problem):
     measure: Measure
     answer: float
-    mistakes: dict[str, float]  # what to say, and to which wrong answer
+    mistakes: dict[str, float]  # advice: the wrong answer that it is for
 
     def matches(self, got: float, value: float, tolerances: float = 1) -> bool:
         within = 1e-6 if self.measure == "count" else tolerances * TOLERANCE * abs(value)
@@ -46,7 +46,7 @@ class Calculation(Problem):
 
 @dataclass(frozen=True, kw_only=True)
 class MultipleChoice(Problem):
-    options: dict[str, str]  # each with what to say to one who takes it wrongly
+    options: dict[str, str]  # option: the advice if it is chosen wrongly
     answer: str  # a letter
 
 
@@ -59,7 +59,7 @@ class BugHunt(Problem):
 def calculation(
     question: str, *, measure: Measure, why: str, working: str, mistakes: dict[str, float]
 ) -> Calculation:
-    """The answer is what `working` comes to, so that the worked solution cannot differ from it."""
+    """Make a problem whose answer is the value of `working`, so the solution cannot disagree."""
     answer = quantities.read(working, measure)
     solution = f"{why}\n{working} = {quantities.shown(answer, measure)}"
     return Calculation(
@@ -70,7 +70,7 @@ def calculation(
 def choice(
     rng: random.Random, question: str, *, options: Mapping[str, str], right: str
 ) -> MultipleChoice:
-    """`options` says of each how it can be told, which serves as solution and as feedback."""
+    """Make a multiple-choice problem. `options` maps each option to how it can be recognized."""
     order = rng.sample(list(options), len(options))
     letter = LETTERS[order.index(right)]
     return MultipleChoice(
@@ -84,12 +84,12 @@ def choice(
 @dataclass(frozen=True)
 class Family:
     name: str  # stored in keys and notebooks, so it never changes
-    make: Callable[[random.Random], Problem | None]  # None: these numbers will not do
+    make: Callable[[random.Random], Problem | None]  # None means: try other numbers
     points: float = 2
 
     def draw(self, seed: object) -> Problem:
         rng = random.Random(f"{self.name} {seed}")
-        for _ in range(_MOST_DRAWS):
+        for _ in range(_MAX_DRAWS):
             if (problem := self.make(rng)) and problem.is_fair:
                 return replace(problem, family=self.name, points=self.points)
         raise AssertionError(f"{self.name} draws no fair problem")

@@ -48,7 +48,7 @@ def _checked(term: Term, measure: Measure) -> Reading:
 
 
 def _parses(tokens: list[Token], measure: Measure) -> Iterator[tuple[int, Reading | NotAQuantity]]:
-    """The outcome of each combination of choices, and how many of its choices were unusual."""
+    """Yield the outcome of each combination of choices, with its number of unusual choices."""
     pending: list[tuple[bool, ...]] = [()]
     for _ in range(MAX_PARSES):
         choices = Choices(pending.pop())
@@ -94,7 +94,7 @@ def read(text: str, measure: Measure) -> float:
 
 
 def shown(value: float, measure: Measure) -> str:
-    """To four digits, in a form that `read` takes."""
+    """Format a value to four digits, in a form that `read` accepts."""
     units = _SHOWN_IN.get(measure, {"": 1})
     name = next((name for name, size in units.items() if abs(value) >= size), list(units)[-1])
     number = value if measure == "count" else float(f"{value / units[name]:.4g}")

@@ -1,6 +1,7 @@
-"""The check in an exam's notebook. It knows no answer: it says how one will be read.
+"""The `check` function of an exam notebook. It shows how an answer is read, but does not mark it.
 
-A fixed program is run, since nobody can tell a hang by looking.
+A repaired program is run, because a hang cannot be seen in the source. Stored exam papers import
+this module by name, so it must not be renamed.
 """
 
 from collections.abc import Callable
@@ -50,7 +51,7 @@ def checker(**forms: Form) -> Callable[[str, Any], Report | None]:
             return None
         with warm_fork_server() as fork_server:
             report = judge(families.hunt_of(form[0]).check(name, form[1]), packed, fork_server)
-        # The referee's further lines point to the fault, and often give its cure.
+        # The referee's further lines would reveal the bug, and often its fix.
         verdicts = (replace(v, detail=v.detail.partition("\n")[0]) for v in report.verdicts)
         return replace(report, verdicts=tuple(verdicts))
 

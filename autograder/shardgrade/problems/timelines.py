@@ -1,8 +1,7 @@
-"""The timeline of a reading problem, as an SVG image in Markdown.
+"""Timelines for multiple-choice problems, as SVG images in Markdown.
 
-The course's own timelines have a title, a legend and counts, which would give the answer away.
-Every box here has a label, so the picture survives a black-and-white printer, and the alt text has
-it all.
+The course's usual timelines have a title, a legend and counts, which would reveal the answer. Here
+every box has a label, so it can be printed in black and white, and the alt text lists every box.
 """
 
 import base64
@@ -17,7 +16,7 @@ from shardlab.show.style import ACTION_COLORS, COMPUTE, IDLE, INK, tint
 
 _LEFT, _WIDTH, _ROW, _AXIS = 62, 880, 34, 40  # in pixels
 _NARROW = 20  # a box below this width has a smaller label
-_MOST_TICKS = 20
+_MAX_TICKS = 20
 
 
 class Bar(NamedTuple):
@@ -56,7 +55,7 @@ def _svg(lanes: Lanes, axis: str) -> str:
     end = max(bar.end for bars in lanes.values() for bar in bars)
     scale, bottom = (_WIDTH - _LEFT - 12) / end, _ROW * len(lanes) + 6
     parts = [f'<rect width="{_WIDTH}" height="{bottom + _AXIS}" fill="white"/>']
-    step = next(step for step in (1, 2, 5, 10, 20, 50, 100) if end <= _MOST_TICKS * step)
+    step = next(step for step in (1, 2, 5, 10, 20, 50, 100) if end <= _MAX_TICKS * step)
     for time in range(0, int(end) + 1, step):
         x = _LEFT + scale * time
         parts.append(f'<path d="M{x:.1f} 4V{bottom + 3}" stroke="{IDLE}"/>')
@@ -97,11 +96,14 @@ def reading(
     options: Mapping[str, tuple[Lanes, str]],
     axis: str = "time, in ms",
 ) -> MultipleChoice | None:
-    """Each option has its timeline, and how to tell it. No two timelines may be the same."""
+    """Ask which option a timeline shows. Each option has a timeline, and how to recognize it."""
     if len({repr(lanes) for lanes, _ in options.values()}) < len(options):
         return None
     right = rng.choice(list(options))
-    tells = {option: tell for option, (_, tell) in options.items()}
+    advice_by_option = {option: advice for option, (_, advice) in options.items()}
     return choice(
-        rng, f"{question}\n\n{figure(options[right][0], axis)}", options=tells, right=right
+        rng,
+        f"{question}\n\n{figure(options[right][0], axis)}",
+        options=advice_by_option,
+        right=right,
     )

@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _prepare(args: argparse.Namespace) -> None:
-    """The start page, the files that lessons link to, and newer releases."""
+    """Write the start page and the reference files, and report or fetch newer releases."""
     command = [sys.executable, "-P", "-m", "shardgrade.learner"]
     if args.update:
         command.append("--update")

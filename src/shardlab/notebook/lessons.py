@@ -1,4 +1,4 @@
-"""The lessons as they ship, and copies of them that stand alone."""
+"""The lessons' files: finding them, making self-contained copies, and identifying releases."""
 
 import base64
 import hashlib
@@ -28,14 +28,15 @@ def with_current_imports(code: AnyStr) -> AnyStr:
 
 
 def shipped() -> dict[str, Path]:
+    """Return the path of each lesson that comes with the package, by name."""
     return {path.stem: path for path in sorted((ROOT / "lessons").glob("*.ipynb"))}
 
 
 def standalone(path: Path, inline: bool = False) -> Notebook:
-    """The notebook with its figures attached, so that it can be moved, mailed or submitted.
+    """Return the notebook with its figures attached, so that it can be moved or submitted.
 
-    Its links are those of a working folder. Colab shows no attachments. With `inline` each figure
-    is in its cell's text instead, which makes that cell hard to edit.
+    Its links are rewritten for a working folder. Colab does not show attachments, so with `inline`
+    each figure is put in its cell's text instead. That makes the cell hard to edit.
     """
     notebook = json.loads(path.read_text(encoding="utf-8"))
     for cell in notebook["cells"]:
@@ -53,7 +54,7 @@ def standalone(path: Path, inline: bool = False) -> Notebook:
 
 
 def title(notebook: Notebook) -> str:
-    """Such as "00 · Ranks"."""
+    """Return the lesson's first heading, such as "00 · Ranks"."""
     headings = (text[2:].splitlines()[0] for text in _prose(notebook) if text.startswith("# "))
     return next(headings, "")
 
@@ -64,7 +65,7 @@ def _prose(notebook: Notebook) -> list[str]:
 
 
 def retired_cells(notebook: Notebook) -> list[str]:
-    """The ids of cells that an earlier release had. In an old copy they are not the learner's."""
+    """Return the ids of cells that only earlier releases had. The learner did not add these."""
     return _about(notebook).get("retired_cells", [])
 
 
@@ -75,30 +76,32 @@ def _release(name: str) -> str:
 
 
 def for_a_learner(name: str, inline: bool = False) -> Notebook:
-    """A copy that says which release it is of."""
+    """Return a self-contained copy of a lesson, with the release id in its metadata."""
     notebook = standalone(shipped()[name], inline)
     notebook["metadata"]["shardlab"] = {"release": _release(name)}
     return notebook
 
 
 def _about(notebook: Notebook) -> dict[str, Any]:
-    """Our part of the metadata. An editor may have removed it, or put something else there."""
+    """Return our part of the metadata. An editor may have removed or replaced it."""
     metadata = notebook.get("metadata")
     about = metadata.get("shardlab") if isinstance(metadata, dict) else None
     return about if isinstance(about, dict) else {}
 
 
 def release_of(notebook: Notebook) -> str:
-    """Which release of its lesson a copy is. Empty if the copy does not say."""
+    """Return the release id in a copy's metadata, or "" if it has none."""
     return str(_about(notebook).get("release", ""))
 
 
 def given_cells(notebook: Notebook) -> list[str]:
-    """The ids of the cells that a class's copy had when it was released."""
+    """Return the ids of the cells that a class's copy had when it was released."""
     return _about(notebook).get("cells", [])
 
 
 def has_text_of(copy: Notebook, lesson: Notebook) -> bool:
+    """Whether `copy` has all of the lesson's Markdown, apart from the targets of links."""
+
     def without_addresses(notebook: Notebook) -> set[str]:
         return {re.sub(r"\]\(.*?\)", "", text) for text in _prose(notebook)}
 
@@ -106,7 +109,7 @@ def has_text_of(copy: Notebook, lesson: Notebook) -> bool:
 
 
 def is_current(copy: Notebook, name: str) -> bool:
-    """Whether it is of today's release. One that does not say so must have all of today's text."""
+    """Whether a copy is of the installed release. Without a release id, compare the text."""
     if release := release_of(copy):
         return release == _release(name)
     return has_text_of(copy, standalone(shipped()[name]))
@@ -117,7 +120,7 @@ def as_file(notebook: Notebook) -> bytes:
 
 
 def write_new(path: Path, content: bytes) -> None:
-    """Raises FileExistsError sooner than replace a file, and leaves no half of one."""
+    """Write a new file. Raises FileExistsError if it exists, and never leaves a partial file."""
     with open(path, "xb") as file:
         try:
             file.write(content)
@@ -128,7 +131,7 @@ def write_new(path: Path, content: bytes) -> None:
 
 
 def copy_missing(folder: Path, inline: bool = False) -> list[str]:
-    """Add the lessons that `folder` lacks, and name them. Nothing there is ever replaced."""
+    """Copy the lessons that `folder` does not have, and return their names. Nothing is replaced."""
     folder.mkdir(parents=True, exist_ok=True)
     added = []
     for name, path in shipped().items():

@@ -1,7 +1,7 @@
-"""The manual and the source files that lessons link to, and where they lie in a working folder.
+"""The manual pages and source files that lessons link to, and their paths in a working folder.
 
-In the project a link is relative, as from `lessons/` to `../docs/glossary.md`. A working folder
-has the lessons and the start page at its top, and everything else under `reference/`.
+In the project, links are relative, as from `lessons/` to `../docs/glossary.md`. A working folder
+has the lessons and the start page at the top, and everything else under `reference/`.
 """
 
 import posixpath
@@ -33,7 +33,7 @@ _LINKED = (
 
 @cache
 def files() -> dict[str, Path]:
-    """By their paths in the project."""
+    """Return the files that lessons may link to, by their relative paths in the project."""
     found = {path.relative_to(ROOT).as_posix(): path for at in _LINKED for path in ROOT.glob(at)}
     for path in PACKAGE.rglob("*.py"):
         if not path.is_relative_to(PACKAGE / "course"):
@@ -42,7 +42,7 @@ def files() -> dict[str, Path]:
 
 
 def place_of(project_path: str) -> str:
-    """In a working folder."""
+    """Return the path that a file of the project has in a working folder."""
     if project_path == START_PAGE_SOURCE:
         return START_PAGE
     if project_path.startswith("lessons/"):
@@ -51,7 +51,7 @@ def place_of(project_path: str) -> str:
 
 
 def relinked(markdown: str, page: str) -> str:
-    """The text of the project's `page`, with its links as they must be in a working folder."""
+    """Rewrite the links in the Markdown of the project's `page`, for a working folder."""
 
     def moved(link: re.Match[str]) -> str:
         target = posixpath.normpath(posixpath.join(posixpath.dirname(page), link[0]))
@@ -63,7 +63,7 @@ def relinked(markdown: str, page: str) -> str:
 
 
 def content_of(project_path: str) -> bytes:
-    """As a working folder has it."""
+    """Return a file's content, with any links rewritten for a working folder."""
     content = files()[project_path].read_bytes()
     if project_path.endswith(".md"):
         return relinked(content.decode(), project_path).encode()

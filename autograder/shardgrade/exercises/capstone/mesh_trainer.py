@@ -6,20 +6,20 @@ from typing import Any
 from shardgrade.exercises.capstone.small_jobs import (
     MeshJob,
     batch_of,
-    built,
+    blame_axes,
+    build_trainer,
     expect_loss,
-    expect_pieces,
+    expect_shards,
     expect_shared_work,
     failures_in,
     gradients_of,
-    in_one_process,
     milestone,
     multi_axis_jobs,
+    single_device,
     small_job,
-    with_blame,
 )
 from shardgrade.exercises.common import Answer
-from shardgrade.exercises.matmuls import MarkProducts
+from shardgrade.exercises.matmuls import MarkMatmuls
 from shardgrade.expect import expect
 from shardgrade.trial import Trial
 from shardlab.ranks import Run
@@ -28,8 +28,8 @@ mesh = milestone("MeshTrainer")
 
 
 def _run_backward(answer: Answer, job: MeshJob) -> Any:
-    trainer = built(answer, job)
-    with MarkProducts():
+    trainer = build_trainer(answer, job)
+    with MarkMatmuls():
         loss = trainer.backward(*batch_of(job, 0))
     trainer.sum_replicas()
     return loss, gradients_of(trainer.pieces)
@@ -41,11 +41,11 @@ def _backward_run(trial: Trial, job: MeshJob) -> Run:
 
 def backward_matches(trial: Trial, job: MeshJob) -> None:
     losses, pieces = zip(*_backward_run(trial, job).results)
-    ((loss, gradients, _),) = in_one_process(job)
+    ((loss, gradients, _),) = single_device(job)
     for rank, got in enumerate(losses):
         expect_loss(got, loss, f"{job}: rank {rank}'s loss")
     with failures_in(job):
-        expect_pieces(pieces, gradients, "gradient")
+        expect_shards(pieces, gradients, "gradient")
 
 
 def _single_axes(trial: Trial) -> list[MeshJob]:
@@ -57,13 +57,13 @@ def _single_axes(trial: Trial) -> list[MeshJob]:
 @mesh.criterion("each axis alone", points=4)
 def each_axis(trial: Trial) -> None:
     for alone in _single_axes(trial):
-        with_blame(partial(backward_matches, trial), alone)
+        blame_axes(partial(backward_matches, trial), alone)
 
 
 @mesh.criterion("meshes with several axes", points=5, after=each_axis)
 def axes_together(trial: Trial) -> None:
     for job in multi_axis_jobs(trial, small_job(trial)):
-        with_blame(partial(backward_matches, trial), job)
+        blame_axes(partial(backward_matches, trial), job)
 
 
 @mesh.criterion("each rank does only its own share", points=1, after=each_axis)

@@ -33,14 +33,14 @@ class Requirement(NamedTuple):
 
 
 def _attention_flops(name: str, named: Mapping[str, Any]) -> float:
-    """The least that it needs: half of the scores if it is causal, and no recomputation."""
+    """Return attention's minimum FLOPs: half of the scores if causal, and no recomputation."""
     query, key = named["query"], named["key"]
     forward = 4 * query.numel() * key.size(-2) / (2 if named.get("is_causal") else 1)
     return 2 * forward if name.endswith("backward") else forward
 
 
 class CountWork(DispatchMode):
-    """`counts` has the FLOPs of the matmuls, and for the other kinds the number of elements."""
+    """Counts work by kind: FLOPs for matmuls, and elements for the other kinds."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -66,7 +66,7 @@ class CountWork(DispatchMode):
 
 
 def required(config: Config, rows: int) -> dict[str, Requirement]:
-    """For one step of a GPT on `rows` full sequences."""
+    """Return the work that one step of a GPT on `rows` full sequences must do."""
     tokens, hidden, layers = rows * config.positions, config.width, config.layers
     per_token = (12 * layers * hidden + config.vocab + layers * config.positions) * hidden
     everything = "Every token of the batch must go through every layer, forward and backward."

@@ -16,11 +16,11 @@ from shardgrade.exercises.capstone.small_jobs import (
     MeshJob,
     axis_of,
     batch_of,
-    built,
+    blame_axes,
+    build_trainer,
     bytes_by_formula,
     milestone,
     small_job,
-    with_blame,
 )
 from shardgrade.exercises.capstone.zero_trainer import (
     expect_baseline_steps,
@@ -47,9 +47,9 @@ def _blank(device: torch.device, shapes: dict[str, tuple[int, ...]], name: str) 
 
 
 def two_steps(kind: Any, shape: dict[str, int], microbatches: int) -> Counter[str]:
-    """On an emulated rank. The first step makes Adam's state, and the second is timed.
+    """On an emulated rank, run two steps and return the work counted in the second.
 
-    Returns the work that the timed step did on this rank.
+    The first step creates Adam's state, and the second is timed.
     """
     device = shardlab.init()
     trainer = kind(MODEL, partial(_blank, device, MODEL.shapes()), shape, microbatches, lr=1e-4)
@@ -61,7 +61,7 @@ def two_steps(kind: Any, shape: dict[str, int], microbatches: int) -> Counter[st
 
 
 def run_entry(answer: Answer) -> dict[str, Any]:
-    """In a process that has no group and no referee. Only figures come back."""
+    """Emulate the entry, and return its measurements. This runs with no group and no referee."""
     kind, shape, microbatches = answer()
     try:
         run = emulate_here(two_steps, kind, shape, microbatches, cluster=CLUSTER)
@@ -114,7 +114,7 @@ def _layout(trial: Trial) -> tuple[dict[str, int], int]:
 
 
 def _small_meshes(shape: dict[str, int]) -> list[dict[str, int]]:
-    """Of at most 8 ranks: every axis at up to 2, and each longer one at up to 4 beside another."""
+    """Shrink a mesh to at most 8 ranks: every axis at size 2, and then each longer axis at 4."""
     meshes = [{axis: min(size, 2) for axis, size in shape.items()}]
     for long in (axis for axis, size in shape.items() if size > 2):
         beside = next((a for a in ("pp", "tp", "dp") if a != long and shape[a] > 1), None)
@@ -131,7 +131,7 @@ def _small_jobs(trial: Trial) -> list[MeshJob]:
 
 
 def _count_its_work(answer: Answer, job: MeshJob) -> Any:
-    trainer = built(answer()[0], job, **ADAM)
+    trainer = build_trainer(answer()[0], job, **ADAM)
     for step in range(2):  # the second step, as in the race
         with CountWork() as work:
             trainer.step(*batch_of(job, step))
@@ -139,9 +139,9 @@ def _count_its_work(answer: Answer, job: MeshJob) -> Any:
 
 
 def _expect_same_work(trial: Trial, emulated: dict[str, int]) -> None:
-    """Each kind of work that the verified step did in full must be done in full in the race too.
+    """Fail if the emulated step skips a kind of work that the small real step did in full.
 
-    A kind that the verified step seems to lack is written in a way that the count does not see.
+    If the real step also seems to lack a kind, it is written in a way that we cannot count.
     """
     job, verified = _small_jobs(trial)[0], Counter[str]()
     for counts in trial.launch(_count_its_work, job, ranks=job.ranks, case=str(job)).results:
@@ -161,7 +161,7 @@ def _expect_same_work(trial: Trial, emulated: dict[str, int]) -> None:
 @entry.criterion("on small meshes like yours, it matches the single-device baseline", points=2)
 def is_a_trainer(trial: Trial) -> None:
     for job in _small_jobs(trial):
-        with_blame(partial(expect_baseline_steps, trial, driver=_run_its_steps), job)
+        blame_axes(partial(expect_baseline_steps, trial, driver=_run_its_steps), job)
     expect_small_updates_kept(trial, _run_it_in_bf16)
     expect_no_warnings(trial)
 

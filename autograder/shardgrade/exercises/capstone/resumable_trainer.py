@@ -14,12 +14,12 @@ from shardgrade.exercises.capstone.small_jobs import (
     ADAM,
     MeshJob,
     batch_of,
-    built,
-    expect_pieces,
-    in_one_process,
+    blame_axes,
+    build_trainer,
+    expect_shards,
     milestone,
+    single_device,
     small_job,
-    with_blame,
 )
 from shardgrade.exercises.common import Answer
 from shardgrade.exercises.fault_injection import Killer, remove_shared_folder, shared_folder
@@ -57,17 +57,17 @@ def _folder_with(files: Files) -> Path:
 
 
 def save_and_kill(answer: Answer, job: MeshJob, victims: list[int]) -> list[tuple[str, Files]]:
-    """The folder after a whole save, and as each kill during the next save leaves it."""
-    trainer, folder, killer = built(answer, job, **ADAM), shared_folder(), Killer()
+    """Return the folder's files after a complete save, and after each kill in the next save."""
+    trainer, folder, killer = build_trainer(answer, job, **ADAM), shared_folder(), Killer()
     for step in range(SAVED_AT):
         trainer.step(*batch_of(job, step))
     killer.run(partial(trainer.save, folder, SAVED_AT), victim=0)
-    found = [("", whole := _files_in(folder))]
+    found = [("", full := _files_in(folder))]
     trainer.step(*batch_of(job, SAVED_AT))
     for victim in victims:
         for point in count():
             remove_shared_folder(folder)
-            folder = _folder_with(whole)
+            folder = _folder_with(full)
             if not killer.run(partial(trainer.save, folder, SAVED_AT + 1), victim, point):
                 break
             story, files = f"{killer.describe_kill(victim)}.", _files_in(folder)
@@ -78,16 +78,16 @@ def save_and_kill(answer: Answer, job: MeshJob, victims: list[int]) -> list[tupl
 
 
 def resume_twice(answer: Answer, job: MeshJob, saved: list[tuple[str, Files]]) -> list[Any]:
-    """From each folder: load, step, save, and then load and step again.
+    """From each saved folder: load, step, save, and then load and step again.
 
-    For each, the steps that the ranks loaded both times, and the weights at the end.
+    Returns, for each folder, the step that each rank loaded both times, and the final weights.
     """
     found = []
     for story, files in saved:
         folder, starts = _folder_with(files), []
         try:
             for is_first in True, False:
-                trainer, steps = built(answer, job, **ADAM), [0] * dist.get_world_size()
+                trainer, steps = build_trainer(answer, job, **ADAM), [0] * dist.get_world_size()
                 dist.all_gather_object(steps, int(trainer.load(folder)))
                 starts.append(steps)
                 trainer.step(*batch_of(job, steps[0]))
@@ -104,8 +104,8 @@ def resume_twice(answer: Answer, job: MeshJob, saved: list[tuple[str, Files]]) -
 
 
 def with_and_without(answer: Answer, job: MeshJob) -> list[Any]:
-    """The weights of a run that never stopped, and of one that resumed from its save."""
-    folder, trainers = shared_folder(), [built(answer, job, **ADAM) for _ in range(2)]
+    """Return the weights of an uninterrupted run, and of a run that resumed from its save."""
+    folder, trainers = shared_folder(), [build_trainer(answer, job, **ADAM) for _ in range(2)]
     for step in range(SAVED_AT):
         trainers[0].step(*batch_of(job, step))
     trainers[0].save(folder, SAVED_AT)
@@ -121,7 +121,7 @@ resumable = milestone("ResumableTrainer", seconds=80)
 
 def _expect_resumed(trial: Trial, job: MeshJob, saved: list, allowed: set[int], case: str) -> None:
     run = trial.launch(resume_twice, job, saved, ranks=job.ranks, case=case, travels=1000)
-    truth = in_one_process(job, SAVED_AT + 3)
+    truth = single_device(job, SAVED_AT + 3)
     for (story, _), results in zip(saved, zip(*run.results)):
         (first, second), when = results[0][0], f"{case}: {story}".strip()
         wanted = " or ".join(map(str, sorted(allowed)))
@@ -134,7 +134,7 @@ def _expect_resumed(trial: Trial, job: MeshJob, saved: list, allowed: set[int], 
             f"{when} After a further save, at step {first[0] + 1}, they resume from {second}.",
         )
         try:
-            expect_pieces([pieces for _, pieces in results], truth[second[0]][2], "weight")
+            expect_shards([pieces for _, pieces in results], truth[second[0]][2], "weight")
         except Failure as failure:
             raise Failure(
                 f"{when} Two steps after resuming, {failure}\nThe weights, both moments and Adam's "
@@ -156,7 +156,7 @@ def _resumes(trial: Trial, before: MeshJob, after: MeshJob) -> None:
 def resumes(trial: Trial) -> None:
     job = small_job(trial, layers=2)
     _expect_resumed(trial, job, [("", {})], {0}, "in an empty folder")
-    with_blame(lambda each: _resumes(trial, each, each), job.on(dp=2, tp=2))
+    blame_axes(lambda each: _resumes(trial, each, each), job.on(dp=2, tp=2))
 
 
 @resumable.criterion("resumes bit for bit in bf16", points=1, after=resumes)

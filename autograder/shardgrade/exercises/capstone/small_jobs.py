@@ -1,4 +1,4 @@
-"""For the capstone: a small model on a mesh and in one process, and the axis that is to blame."""
+"""Small training jobs for the capstone, and their comparison with the single-device baseline."""
 
 import math
 import zlib
@@ -13,26 +13,27 @@ import torch
 from torch import Tensor
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.matmuls import products_of
+from shardgrade.exercises.matmuls import matmuls_of
 from shardgrade.expect import Failure, expect, expect_close
-from shardgrade.trial import Overrun, Trial
+from shardgrade.trial import LimitExceeded, Trial
 from shardlab.model import GPT, IGNORE, Config, token_loss
 from shardlab.ranks import Run
 from shardlab.trace import Call
 
 LESSON = "21_capstone"
-TABLE = "embed.tokens.weight"
+EMBEDDING = "embed.tokens.weight"
 # With so large an epsilon, Adam no longer hides a wrong factor in the gradients.
 ADAM = {"lr": 0.02, "eps": 0.01}
 FORBIDDEN = (
     "shardlab.train",
+    "shardlab.planner",
     "torch.distributed.pipelining",
     "torch.distributed.fsdp",
     "torch.distributed.tensor.parallel",
     "torch.distributed.optim",
     "torch.nn.parallel.distributed",
 )
-Pieces = Mapping[str, tuple[Sequence[int], Tensor | None]]  # by name: a corner, and what lies there
+Pieces = Mapping[str, tuple[Sequence[int], Tensor | None]]  # by name: global offset, shard
 
 
 def milestone(name: str, seconds: float = 40) -> Check:
@@ -41,7 +42,7 @@ def milestone(name: str, seconds: float = 40) -> Check:
 
 @dataclass(frozen=True)
 class MeshJob:
-    """All that a rank needs to build the trainer and its batches."""
+    """Everything that a rank needs to build the trainer and its batches."""
 
     config: Config
     shapes: dict[str, tuple[int, ...]]
@@ -56,7 +57,7 @@ class MeshJob:
         return math.prod(self.shape.values())
 
     def on(self, microbatches: int = 1, **sizes: int) -> "MeshJob":
-        """The axes that are named come last, in the order given."""
+        """Return this job on another mesh. The named axes come last, in the order given."""
         others = {axis: 1 for axis in self.shape if axis not in sizes}
         return replace(self, shape=others | sizes, microbatches=microbatches)
 
@@ -67,7 +68,7 @@ class MeshJob:
 
 
 def small_job(trial: Trial, rows: int = 11, **changes: int) -> MeshJob:
-    """Its vocabulary divides by none of 2, 3 and 4."""
+    """Return a job on one rank. Its vocabulary is not divisible by 2, 3 or 4."""
     vocab, layers = trial.vary((47, 3), (43, 3), (53, 4))
     config = replace(Config(vocab, positions=8, layers=layers, width=24, heads=12), **changes)  # type: ignore[arg-type]
     return MeshJob(config, config.shapes(), trial.seed, rows)
@@ -80,19 +81,19 @@ def weight_of(job: MeshJob, name: str) -> Tensor:
 
 
 def batch_of(job: MeshJob, step: int) -> tuple[Tensor, Tensor]:
-    """Later rows have more padding, so no two microbatches or replicas count alike."""
+    """Return tokens and targets. Padding varies, so microbatches have unequal token counts."""
     length, generator = job.config.positions, torch.Generator().manual_seed(job.seed + step)
     tokens, targets = torch.randint(job.config.vocab, (2, job.rows, length), generator=generator)
     real = torch.linspace(length, 1, job.rows)
     return tokens, targets.masked_fill(torch.arange(length) >= real[:, None], IGNORE)
 
 
-def built(answer: Any, job: MeshJob, **adam: float) -> Any:
+def build_trainer(answer: Any, job: MeshJob, **adam: float) -> Any:
     return answer(job.config, partial(weight_of, job), dict(job.shape), job.microbatches, **adam)
 
 
-def in_one_process(job: MeshJob, steps: int = 1) -> list[tuple[Tensor, dict, dict]]:
-    """For each step: its loss, its gradients, and the weights after it."""
+def single_device(job: MeshJob, steps: int = 1) -> list[tuple[Tensor, dict, dict]]:
+    """Train the baseline. Return each step's loss, gradients and updated weights."""
     model, found = GPT(job.config), []
     params = dict(model.named_parameters())
     for name, param in params.items():
@@ -113,8 +114,8 @@ def scale_hint(expected: Tensor, otherwise: str = "") -> Callable[[Any], str]:
     def hint(got: Any) -> str:
         got = torch.as_tensor(got).float()
         factor = (got * expected).sum() / expected.square().sum()
-        whole = max(factor, 1 / factor).round()  # as a count of ranks or microbatches would give
-        is_whole = whole > 1 and abs(max(factor, 1 / factor) / whole - 1) < 0.005
+        full = max(factor, 1 / factor).round()  # as a count of ranks or microbatches would give
+        is_whole = full > 1 and abs(max(factor, 1 / factor) / full - 1) < 0.005
         if is_whole and torch.allclose(got, factor * expected, rtol=1e-2, atol=1e-5):
             return (
                 f"All of it is {factor:.3g} times what it should be. Check your sums and divisions."
@@ -125,7 +126,7 @@ def scale_hint(expected: Tensor, otherwise: str = "") -> Callable[[Any], str]:
 
 
 def gradients_of(pieces: Pieces) -> Pieces:
-    return {name: (corner, getattr(p, "grad", None)) for name, (corner, p) in pieces.items()}
+    return {name: (offset, getattr(p, "grad", None)) for name, (offset, p) in pieces.items()}
 
 
 def count_elements(pieces: Pieces) -> int:
@@ -137,7 +138,7 @@ def expect_loss(got: Any, loss: torch.Tensor, what: str) -> None:
 
 
 def multi_axis_jobs(trial: Trial, job: MeshJob) -> list[MeshJob]:
-    """Meshes of several axes. A class has others than the notebook."""
+    """Return the job on a 3-D and a 2-D mesh. A class gets other meshes than the notebook."""
     three = trial.vary(
         job.on(3, pp=2, dp=2, tp=2), job.on(2, dp=2, pp=2, tp=2), job.on(4, tp=2, pp=2, dp=2)
     )
@@ -156,33 +157,33 @@ def failures_in(case: object) -> Iterator[None]:
         raise Failure(f"{case}: {failure}") from None
 
 
-def expect_pieces(by_rank: Sequence[Pieces], truth: Mapping[str, Tensor], what: str) -> None:
-    """Each piece is that box of the whole, and together they leave nothing out."""
-    held = {name: torch.zeros(whole.shape, dtype=torch.bool) for name, whole in truth.items()}
+def expect_shards(by_rank: Sequence[Pieces], truth: Mapping[str, Tensor], what: str) -> None:
+    """Fail unless each shard matches its region of the full tensor, and the shards cover it."""
+    held = {name: torch.zeros(full.shape, dtype=torch.bool) for name, full in truth.items()}
     found = [(name, rank) for rank, pieces in enumerate(by_rank) for name in pieces]
     for name, _ in found:
         expect(name in truth, f"`pieces` has {name!r}, which is not in config.shapes().")
-    # From the head back, as a wrong gradient spreads. The table is at both ends, and comes last.
+    # Start at the head, since a wrong gradient spreads backward. The tied embedding comes last.
     for name, rank in sorted(found, key=lambda pair: -list(truth).index(pair[0])):
-        (corner, piece), whole = by_rank[rank][name], truth[name]
+        (offset, piece), full = by_rank[rank][name], truth[name]
         if not isinstance(piece, Tensor):
             raise Failure(f"Rank {rank} holds a shard of {name}, but that shard has no {what}.")
-        box = tuple(slice(start, start + size) for start, size in zip(corner, piece.shape))
+        box = tuple(slice(start, start + size) for start, size in zip(offset, piece.shape))
         expect(
-            len(corner) == whole.dim() and whole[box].shape == piece.shape,
+            len(offset) == full.dim() and full[box].shape == piece.shape,
             f"Rank {rank}'s shard of {name} has shape {tuple(piece.shape)} at global offset "
-            f"{tuple(corner)}, so it does not fit within {tuple(whole.shape)}.",
+            f"{tuple(offset)}, so it does not fit within {tuple(full.shape)}.",
         )
-        tied = "The embedding and the head both use this matrix." * (name == TABLE)
-        hint = scale_hint(whole[box], tied) if what == "gradient" else tied
-        expect_close(piece, whole[box], f"rank {rank}'s {what} of {name}", hint, 2e-3, 1e-4)
+        tied = "The embedding and the head both use this matrix." * (name == EMBEDDING)
+        hint = scale_hint(full[box], tied) if what == "gradient" else tied
+        expect_close(piece, full[box], f"rank {rank}'s {what} of {name}", hint, 2e-3, 1e-4)
         held[name][box] = True
     for name, mask in held.items():
         expect(mask.all(), f"{int((~mask).sum())} elements of {name} are in no rank's `pieces`.")
 
 
 def expect_shared_work(job: MeshJob, run: Run, axis: str) -> None:
-    """Of a forward and a backward under `MarkProducts`, on ranks that all lie along that axis."""
+    """Fail if a rank does too many of the matmuls. All the ranks must lie along `axis`."""
     config, ranks = job.config, len(run.results)
     in_matrices = (12 * config.layers * config.width + config.vocab) * config.width
     alone = 3 * in_matrices * job.rows * config.positions  # a backward is twice a forward
@@ -191,16 +192,16 @@ def expect_shared_work(job: MeshJob, run: Run, axis: str) -> None:
         "dp": "Each replica takes only its own sequences of the batch.",
     }
     for rank in range(ranks):
-        share = sum(count for _, count in products_of(run.trace, rank)) / alone
+        share = sum(count for _, count in matmuls_of(run.trace, rank)) / alone
         expect(
-            share <= 1.7 / ranks,  # with room for an uneven cut, and for recomputation
+            share <= 1.7 / ranks,  # allows for uneven shards and recomputation
             f"Along {axis}, rank {rank} of {ranks} does {share:.0%} of the model's "
             f"matmul FLOPs.\n{advice[axis]}",
         )
 
 
-def with_blame(attempt: Callable[[MeshJob], None], job: MeshJob) -> None:
-    """If the attempt fails, try it with fewer axes, and report the smallest mesh that fails."""
+def blame_axes(attempt: Callable[[MeshJob], None], job: MeshJob) -> None:
+    """Run `attempt`. If it fails, retry with fewer axes, and report the smallest failing mesh."""
     sizes = job.shape | {"microbatches": job.microbatches}
     used = [axis for axis, size in sizes.items() if size > 1]
 
@@ -208,7 +209,7 @@ def with_blame(attempt: Callable[[MeshJob], None], job: MeshJob) -> None:
         kept = {axis: size if axis in axes else 1 for axis, size in sizes.items()}
         try:
             attempt(job.on(**kept))
-        except Overrun:
+        except LimitExceeded:
             raise
         except Failure as failure:
             return failure
@@ -230,7 +231,7 @@ def with_blame(attempt: Callable[[MeshJob], None], job: MeshJob) -> None:
 
 
 def axis_of(call: Call, shape: Mapping[str, int]) -> str:
-    """Along which the call's ranks differ. If that is several, the first of dp, pp and tp."""
+    """Return the mesh axis of a call's ranks. If they span several, the first of dp, pp and tp."""
     places = [dict(zip(shape, place)) for place in product(*map(range, shape.values()))]
     ranks = (call.rank, call.peer or 0) if call.is_message else call.members
     differing = (a for a in ("dp", "pp", "tp") if len({places[rank][a] for rank in ranks}) > 1)
@@ -240,7 +241,7 @@ def axis_of(call: Call, shape: Mapping[str, int]) -> str:
 def bytes_by_formula(
     config: Config, shape: Mapping[str, int], tokens: int, itemsize: int
 ) -> dict[str, float]:
-    """What all the ranks send in a step, along each axis."""
+    """Return the total bytes that the ranks should send in one step, along each axis."""
     dp, pp, tp = shape["dp"], shape["pp"], shape["tp"]
     table, activations = config.vocab * config.width, tokens * config.width
     copied = (6 * config.layers + 2 + config.positions) * config.width  # norms, biases, positions

@@ -7,22 +7,22 @@ from typing import Any
 from torch.distributed import ProcessGroup
 
 from shardgrade.exercises.capstone.small_jobs import (
-    TABLE,
+    EMBEDDING,
     MeshJob,
     batch_of,
     count_elements,
     expect_loss,
-    expect_pieces,
+    expect_shards,
     expect_shared_work,
     failures_in,
     gradients_of,
-    in_one_process,
     milestone,
+    single_device,
     small_job,
     weight_of,
 )
 from shardgrade.exercises.common import Answer
-from shardgrade.exercises.matmuls import MarkProducts
+from shardgrade.exercises.matmuls import MarkMatmuls
 from shardgrade.expect import expect, expect_memory
 from shardgrade.trial import RankGroup, Trial
 from shardlab.model import IGNORE
@@ -33,12 +33,12 @@ stage = milestone("TensorStage")
 
 
 def _run_stages(answer: Answer, group: ProcessGroup, job: MeshJob, cuts: list[int]) -> Any:
-    """The stages run one after another, in this one process."""
+    """Build all the stages on this rank, and run them in sequence."""
     with span("build"):
         spans = [range(*ends) for ends in pairwise(cuts)]
         stages = [answer(job.config, partial(weight_of, job), layers, group) for layers in spans]
     x, targets = batch_of(job, 0)
-    with MarkProducts():
+    with MarkMatmuls():
         for one in stages:
             x = one(x, targets)
         (x / (targets != IGNORE).sum()).backward()
@@ -49,7 +49,7 @@ def _stages_match(trial: Trial, group: RankGroup, inner_cuts: list[int]) -> tupl
     job = small_job(trial)
     cuts = [0, *inner_cuts, job.config.layers + 2]
     run = trial.launch_group(_run_stages, job, cuts, group=group, travels=1000)
-    ((loss, gradients, _),) = in_one_process(job)
+    ((loss, gradients, _),) = single_device(job)
     merged: list[dict] = []
     with failures_in(group):
         for rank, result in enumerate(run.results):
@@ -58,11 +58,11 @@ def _stages_match(trial: Trial, group: RankGroup, inner_cuts: list[int]) -> tupl
                 continue
             real = (batch_of(job, 0)[1] != IGNORE).sum()
             expect_loss(result[0], loss * real, f"rank {rank}'s summed loss")
-            for name, (corner, grad) in (item for own in result[1] for item in own.items()):
+            for name, (offset, grad) in (item for own in result[1] for item in own.items()):
                 both = name in merged[-1]
-                expect(not both or name == TABLE, f"Two stages hold {name}.")
-                merged[-1][name] = corner, (grad + merged[-1][name][1] if both else grad)
-        expect_pieces(merged, gradients, "gradient")
+                expect(not both or name == EMBEDDING, f"Two stages hold {name}.")
+                merged[-1][name] = offset, (grad + merged[-1][name][1] if both else grad)
+        expect_shards(merged, gradients, "gradient")
     return job, run
 
 
@@ -80,7 +80,7 @@ def along_tp(trial: Trial) -> None:
 @stage.criterion("in several stages, each with only its own shards", points=2, after=along_tp)
 def in_stages(trial: Trial) -> None:
     job, run = _stages_match(trial, RankGroup(ranks=4), [1, 3])
-    most = 0.4 * job.config.parameters  # a quarter, the table twice, and what all ranks copy
+    most = 0.4 * job.config.parameters  # 1/4, a second embedding, and replicated weights
     for rank, (_, by_stage) in enumerate(run.results):
         held = sum(map(count_elements, by_stage))
         expect(

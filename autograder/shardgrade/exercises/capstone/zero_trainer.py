@@ -13,17 +13,17 @@ from shardgrade.exercises.capstone.small_jobs import (
     MeshJob,
     axis_of,
     batch_of,
-    built,
+    blame_axes,
+    build_trainer,
     bytes_by_formula,
     count_elements,
-    expect_pieces,
+    expect_shards,
     failures_in,
-    in_one_process,
     milestone,
     multi_axis_jobs,
+    single_device,
     small_job,
     weight_of,
-    with_blame,
 )
 from shardgrade.exercises.common import Answer
 from shardgrade.expect import expect, expect_close, expect_memory
@@ -37,7 +37,7 @@ zero = milestone("ZeroTrainer")
 
 
 def run_steps(answer: Answer, job: MeshJob, steps: int) -> Any:
-    trainer, losses = built(answer, job, **ADAM), []
+    trainer, losses = build_trainer(answer, job, **ADAM), []
     for step in range(steps):
         with span("step" if step == steps - 1 else "warm-up"):
             losses.append(trainer.step(*batch_of(job, step)))
@@ -52,14 +52,14 @@ def _steps_run(trial: Trial, job: MeshJob, steps: int = STEPS, driver: Any = run
 
 def expect_baseline_steps(trial: Trial, job: MeshJob, driver: Any = run_steps) -> None:
     losses, pieces = zip(*_steps_run(trial, job, driver=driver).results)
-    truth = in_one_process(job, STEPS)
+    truth = single_device(job, STEPS)
     for step, (loss, _, _) in enumerate(truth):
         for rank, own in enumerate(losses):
             expect_close(
                 own[step], loss, f"{job}: rank {rank}'s loss in step {step + 1}", rtol=1e-3
             )
     with failures_in(f"{job}, after {STEPS} steps"):
-        expect_pieces(pieces, truth[-1][2], "weight")
+        expect_shards(pieces, truth[-1][2], "weight")
 
 
 def _on_three_axes(trial: Trial) -> MeshJob:
@@ -70,7 +70,7 @@ def _on_three_axes(trial: Trial) -> MeshJob:
 def trains(trial: Trial) -> None:
     replicas = small_job(trial, layers=1).on(2, dp=trial.vary(3, 3, 5))
     for each in _on_three_axes(trial), replicas:
-        with_blame(partial(expect_baseline_steps, trial), each)
+        blame_axes(partial(expect_baseline_steps, trial), each)
 
 
 @zero.criterion("bytes within the formulas", points=3, after=trains)
@@ -124,14 +124,14 @@ def holds_few(trial: Trial) -> None:
 
 
 def run_in_bf16(answer: Answer, job: MeshJob) -> Any:
-    trainer = built(answer, job, lr=1e-3)
+    trainer = build_trainer(answer, job, lr=1e-3)
     for _ in range(8):
         trainer.step(*batch_of(job, 0))
     return trainer.pieces
 
 
 def expect_small_updates_kept(trial: Trial, driver: Any) -> None:
-    """Beside a weight of over 1/2, one update is less than half of bf16's spacing."""
+    """Test for master weights: for a weight over 1/2, bf16 rounds each single update away."""
     job = replace(small_job(trial, layers=2), dtype=torch.bfloat16).on(pp=2)
     moved = []
     for pieces in trial.launch(driver, job, ranks=job.ranks, case=f"{job}, in bf16").results:

@@ -3,7 +3,7 @@
 from functools import partial
 
 from shardgrade.exercises.capstone.mesh_trainer import backward_matches
-from shardgrade.exercises.capstone.small_jobs import milestone, small_job, with_blame
+from shardgrade.exercises.capstone.small_jobs import blame_axes, milestone, small_job
 from shardgrade.trial import Trial
 
 CHECK = milestone("MeshWithoutPipeline")
@@ -13,4 +13,4 @@ CHECK = milestone("MeshWithoutPipeline")
 def matches(trial: Trial) -> None:
     job = small_job(trial, layers=1)
     for mesh in job.on(tp=2), job.on(3, dp=2), job.on(2, dp=2, tp=2):
-        with_blame(partial(backward_matches, trial), mesh)
+        blame_axes(partial(backward_matches, trial), mesh)

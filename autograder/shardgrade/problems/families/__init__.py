@@ -1,4 +1,4 @@
-"""The families of problems. A module for a lesson of part one ends with `HUNT` and `FAMILIES`."""
+"""The families of problems. Each module for part one ends with `HUNT` and `FAMILIES`."""
 
 from importlib import import_module
 

@@ -65,7 +65,7 @@ def who_deadlocks(rng: random.Random) -> MultipleChoice | None:
         ),
         (order[1 : len(cycle) + 1], "One of those waits for a rank that is not in the list."),
     ]
-    options = {f"Ranks {', '.join(map(str, sorted(group)))}": tell for group, tell in groups}
+    options = {f"Ranks {', '.join(map(str, sorted(group)))}": advice for group, advice in groups}
     if len(options) < len(groups) or len(senders) < 2:
         return None
     question = (

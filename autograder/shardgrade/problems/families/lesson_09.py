@@ -63,8 +63,8 @@ def which_split_schedule(rng: random.Random) -> MultipleChoice | None:
         f"**{p}** ranks run **{m}** microbatches. A box gives the action and its microbatch, and "
         "below that its stage. A + joins two actions that overlap. Which schedule is it?",
         {
-            title: (of_schedule(generate(name, p, m), costs, with_stages=True), tell)
-            for title, (name, tell) in tells.items()
+            title: (of_schedule(generate(name, p, m), costs, with_stages=True), advice)
+            for title, (name, advice) in tells.items()
         },
     )
 

@@ -62,14 +62,14 @@ def layout_that_fits(rng: random.Random) -> MultipleChoice | None:
             bubble = 100 * (pp - 1) / (batch // dp)
             if abs((state + saved) / room - 1) < 0.03 or abs(bubble / percent - 1) < 0.03:
                 continue  # rounding must not decide
-            tell = (
+            advice = (
                 f"It takes {state:.1f} GB of model state and {saved:.1f} GB of activations, and "
                 f"with m = {batch // dp} its bubble is {bubble:.1f}%."
             )
             if tp > 8:
-                tell += " Its tensor-parallel ranks are on two nodes."
+                advice += " Its tensor-parallel ranks are on two nodes."
             layout, is_quick = f"tp {tp}, pp {pp}, dp {dp}", tp <= 8 and bubble < percent
-            (fitting if is_quick and state + saved < room else failing)[layout] = tell
+            (fitting if is_quick and state + saved < room else failing)[layout] = advice
             if is_quick and layout in failing:
                 only_too_large.add(layout)
     if not fitting or len(failing) < 4:

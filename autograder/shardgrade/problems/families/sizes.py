@@ -1,4 +1,4 @@
-"""Models and GPUs of the sizes that people train with."""
+"""Random models and GPUs of realistic sizes."""
 
 import random
 from typing import NamedTuple
@@ -24,7 +24,7 @@ def draw_model(rng: random.Random) -> DrawnModel:
 
 
 def draw_billions(rng: random.Random, low: int, high: int) -> float:
-    """A model's parameters."""
+    """Draw a model's number of parameters, in billions."""
     return rng.randint(10 * low, 10 * high) / 10
 
 

@@ -1,4 +1,4 @@
-"""`bring`: copying a learner's answers from their earlier lessons into the notebook at hand."""
+"""`bring`: copies a learner's answers from earlier lessons into the current notebook."""
 
 import ast
 from collections.abc import Iterable, Iterator
@@ -39,7 +39,7 @@ def _names(exercises: Iterable[Any]) -> Iterator[str]:
 
 
 def _is_one_call(cell: str) -> bool:
-    """Whether the cell has a call of `bring` and nothing else."""
+    """Whether the cell contains a call of `bring` and nothing else."""
     with suppress(SyntaxError, ValueError):
         match ast.parse(cell).body:
             case [ast.Expr(ast.Call(ast.Name("bring")))]:
@@ -48,10 +48,10 @@ def _is_one_call(cell: str) -> bool:
 
 
 def bring(*exercises: Any, folder: str | Path | None = None) -> None:
-    """Put your saved answers to these exercises in this cell, with whatever they use.
+    """Fill this cell with your saved answers to these exercises, and the code that they use.
 
-    Give each exercise's name, or its function or class, or a list of those. The answers are copies,
-    for you to change. `folder` has your lessons, if they are not beside this one.
+    Give each exercise's name, or its function or class, or a list of those. You get copies, which
+    you can edit. If your lessons are not beside this notebook, pass their `folder`.
     """
     try:
         _bring(list(dict.fromkeys(_names(exercises))), folder)
@@ -81,7 +81,7 @@ def _bring(exercises: list[str], folder: str | Path | None) -> None:
     if shell is None:
         return print(text)
     cell = shell.history_manager.input_hist_raw[-1].strip()
-    is_alone = _is_one_call(cell)  # a cell with more in it is never written over
+    is_alone = _is_one_call(cell)  # never overwrite other code
     call = "\n".join(f"# {line}" for line in cell.splitlines())
     shell.set_next_input(f"{call}\n\n{text}" if is_alone else text, replace=is_alone)
     print(f"Your answers are now in {'this cell' if is_alone else 'the cell below'}. Run it.")

@@ -1,4 +1,4 @@
-"""`shardgrade init`. Run again, it changes only what it is told to, and replaces no file."""
+"""`shardgrade init`. Running it again changes only the given settings, and keeps all files."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from nbgrader.api import Student
 
 from shardgrade import markup
 from shardgrade.classroom import lateness, roster, tables, times
-from shardgrade.classroom.course import SETTINGS, Course, pick_lesson
+from shardgrade.classroom.course import SETTINGS, Course, resolve_lesson
 from shardgrade.classroom.files import write_atomically
 from shardgrade.classroom.opening import open_course
 from shardlab.errors import InputError
@@ -22,7 +22,7 @@ from shardlab.notebook import lessons
 
 
 def _source(lesson: str, solutions: Path) -> dict[str, Any]:
-    """The solution, for its rubric. An installed package has none, and grading needs none."""
+    """Return the solution, which has the rubric. An installed package has only the blank lesson."""
     solution = solutions / f"{lesson}.ipynb"
     if solution.exists():
         return lessons.standalone(solution)
@@ -61,7 +61,7 @@ class Changes:
     undrop: Sequence[str] = ()
     solutions: Path | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # fields of `Course`; None is no change
-    hints: tables.Hints = tables.Hints()
+    options: tables.ReadOptions = tables.ReadOptions()
     order: times.Order = None
 
 
@@ -79,19 +79,19 @@ def _apply_settings(course: Course, settings: dict[str, Any]) -> None:
 
 
 def _merged(course: Course, changes: Changes) -> dict[str, roster.Student]:
-    """Everyone, old and new. What a roster leaves out of a student stays as it was."""
+    """Merge the new roster into the known students. A field that it leaves out is kept."""
     exists = (course.root / "gradebook.db").exists()
     students = {student.id: student for student in course.students()} if exists else {}
     directory = roster.Directory(students.values())
-    for new in roster.read(changes.roster, changes.hints) if changes.roster else ():
+    for new in roster.read(changes.roster, changes.options) if changes.roster else ():
         login = directory.by("id", new.id) or new.id
         if login not in students and (known := directory.by("email", new.email)):
-            changes.hints.tell(f"{new.id} has the email of {known}, and is taken to be them.")
+            changes.options.notify(f"{new.id} has the email of {known}, and is taken to be them.")
             login = known
         old = students.get(login, roster.Student(login))
         students[login] = roster.Student(login, *(a or b for a, b in zip(new[1:], old[1:])))
         if login in course.dropped and login not in changes.undrop:
-            changes.hints.tell(f"{login} is on this roster, and stays dropped: see --undrop.")
+            changes.options.notify(f"{login} is on this roster, and stays dropped: see --undrop.")
     return students
 
 
@@ -118,16 +118,18 @@ def _write_files(course: Course, new: list[str], solutions: Path | None) -> None
 
 
 def apply(root: Path, changes: Changes) -> Course:
-    """Nothing is written until all the input has been read."""
+    """Create or update a course. Nothing is written until all the input has been validated."""
     course = _open_or_begin(root)
     _apply_settings(course, changes.settings)
     shipped = lessons.shipped()
-    new = [pick_lesson(word, shipped) for word in changes.lessons]
+    new = [resolve_lesson(word, shipped) for word in changes.lessons]
     known = sorted({*course.lessons, *new}) or (new := [*shipped])
     if changes.solutions and not any((changes.solutions / f"{n}.ipynb").exists() for n in known):
         raise InputError(f"{changes.solutions} has no lesson: name a checkout's solutions/.")
     dates = [_split(setting, "06=2027-02-05T17:00") for setting in changes.due]
-    deadlines = {pick_lesson(word, known): course.utc(time, changes.order) for word, time in dates}
+    deadlines = {
+        resolve_lesson(word, known): course.utc(time, changes.order) for word, time in dates
+    }
 
     students = _merged(course, changes)
     extensions = [_split(setting, "ada:06=2027-02-08T17:00") for setting in changes.extensions]
@@ -138,7 +140,7 @@ def apply(root: Path, changes: Changes) -> Course:
     course.dropped = sorted({*course.dropped, *changes.drop} - set(changes.undrop))
     ended = []
     for student, word, time in extensions:
-        granted = course.extensions.setdefault(lesson := pick_lesson(word, known), {})
+        granted = course.extensions.setdefault(lesson := resolve_lesson(word, known), {})
         if time.lower() in ("", "none"):
             granted.pop(student, None)
             ended.append((lesson, student))
@@ -158,5 +160,5 @@ def apply(root: Path, changes: Changes) -> Course:
             for name, value in listed._asdict().items():
                 setattr(entry, name, value)
         gradebook.db.commit()
-    lateness.settle_all(course, known)
+    lateness.update_all(course, known)
     return course

@@ -15,7 +15,7 @@ from pathlib import Path
 from shardgrade.classroom import exam_dates, feedback, receipts, tables, timesheet
 from shardgrade.classroom.course import Course
 from shardgrade.classroom.files import write_atomically
-from shardgrade.classroom.marks import NOT_SUBMITTED, Standing
+from shardgrade.classroom.marks import NOT_SUBMITTED, LessonMark
 from shardlab.encoding import Tell
 
 _WORKSHEET = {  # Moodle finds its columns by these headings, in the language of whoever uploads
@@ -28,15 +28,15 @@ _WORKSHEET = {  # Moodle finds its columns by these headings, in the language of
 }
 
 
-def _origin(course: Course, row: Standing) -> dict[str, str]:
-    """The platform's numbers for the student's latest upload, even if other work counts."""
+def _origin(course: Course, row: LessonMark) -> dict[str, str]:
+    """Return the platform's ids for the student's latest upload, even if another one counts."""
     origins = [receipt.origin for receipt in receipts.history(course, row.lesson, row.student.id)]
     origins.sort(key=lambda origin: int(origin.get("canvas_file", 0)))
     return {name: number for origin in origins for name, number in origin.items()}
 
 
-def _word(row: Standing) -> str:
-    """A name for a file, which neither platform can take for one of its numbers."""
+def _word(row: LessonMark) -> str:
+    """Return a name of letters only, so that no platform mistakes part of it for an id."""
     student = row.student
     return (
         "".join(filter(str.isalpha, student.last_name + student.first_name + student.id))
@@ -46,10 +46,10 @@ def _word(row: Standing) -> str:
 
 def _zip_feedback(
     course: Course,
-    rows: list[Standing],
+    rows: list[LessonMark],
     folder: Path,
-    name_of: Callable[[Standing], str | None],
-    tell: Tell,
+    name_of: Callable[[LessonMark], str | None],
+    notify: Tell,
 ) -> None:
     buffer, lesson = io.BytesIO(), rows[0].lesson
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
@@ -57,9 +57,9 @@ def _zip_feedback(
             page = feedback.page(course, lesson, row.student.id)
             if not row.is_final:
                 if row.status != NOT_SUBMITTED:
-                    tell(f"{lesson}: {row.student.id} is left out: {row.status}")
+                    notify(f"{lesson}: {row.student.id} is left out: {row.status}")
             elif not (name := name_of(row)):
-                tell(
+                notify(
                     f"{lesson}: {row.student.id} is not in the zip of feedback: its name needs "
                     "the platform's numbers, so import the platform's download again."
                 )
@@ -69,8 +69,8 @@ def _zip_feedback(
     write_atomically(folder / f"feedback-{lesson}.zip", buffer.getvalue())
 
 
-def _canvas_table(course: Course, columns: list[list[Standing]]) -> list[list[object]]:
-    """Canvas scales a percentage to the assignment's own points. It would not scale a number."""
+def _canvas_table(course: Course, columns: list[list[LessonMark]]) -> list[list[object]]:
+    """Write marks as percentages, which Canvas scales to the assignment's own points."""
     table: list[list[object]] = [
         [
             "Student",
@@ -93,21 +93,22 @@ def _canvas_table(course: Course, columns: list[list[Standing]]) -> list[list[ob
 
 
 def for_canvas(
-    course: Course, by_lesson: dict[str, list[Standing]], folder: Path, tell: Tell
+    course: Course, by_lesson: dict[str, list[LessonMark]], folder: Path, notify: Tell
 ) -> list[str]:
-    """Canvas clears the grade of an empty cell, so a file holds only cells with final marks.
+    """Write the files for Canvas, and return their names.
 
-    Lessons share a file if the same students have a final mark in them.
+    An empty cell would clear a grade, so a file has only final marks. Lessons share a file if the
+    same students have a final mark in them.
     """
 
-    def name_of(row: Standing) -> str | None:
+    def name_of(row: LessonMark) -> str | None:
         if "canvas_file" not in (origin := _origin(course, row)):
             return None
         return f"{_word(row)}_{origin['canvas_user']}_{origin['canvas_file']}_feedback.html"
 
     by_students = defaultdict(list)
     for rows in by_lesson.values():
-        _zip_feedback(course, rows, folder, name_of, tell)
+        _zip_feedback(course, rows, folder, name_of, notify)
         if final := [row for row in rows if row.is_final]:
             by_students[tuple(row.student.id for row in final)].append(final)
     for path in folder.glob("canvas*.csv"):  # an earlier export's must not be uploaded with these
@@ -121,7 +122,7 @@ def for_canvas(
 
 
 def _moodle_lesson(
-    course: Course, lesson: str, rows: list[Standing], folder: Path, tell: Tell
+    course: Course, lesson: str, rows: list[LessonMark], folder: Path, notify: Tell
 ) -> None:
     kept = timesheet.kept_worksheet(course, lesson) or {"headings": _WORKSHEET, "rows": {}}
     fields = [name for name in _WORKSHEET if name in kept["headings"]]
@@ -130,7 +131,7 @@ def _moodle_lesson(
     maximum = example.get("maximum") or f"{rows[0].max_score:.2f}"
     scale = float(maximum.replace(",", ".")) / rows[0].max_score
     if scale != 1:
-        tell(f"{lesson}: Moodle's maximum is {maximum}, so the marks are scaled to it.")
+        notify(f"{lesson}: Moodle's maximum is {maximum}, so the marks are scaled to it.")
 
     table: list[list[object]] = [[kept["headings"][name] for name in fields]]
     numbers: dict[str, str] = {}
@@ -145,21 +146,23 @@ def _moodle_lesson(
             own["grade"] = grade.replace(".", ",") if "," in maximum else grade
             table.append([own[name] for name in fields])
         elif row.status != NOT_SUBMITTED:
-            tell(f"{lesson}: {student.id} is left out: give Moodle's worksheet to import --times.")
+            notify(
+                f"{lesson}: {student.id} is left out: give Moodle's worksheet to import --times."
+            )
     tables.write(folder / f"moodle-{lesson}.csv", table, for_excel=False)
 
-    def name_of(row: Standing) -> str | None:
+    def name_of(row: LessonMark) -> str | None:
         number = numbers.get(row.student.id)
         return number and f"{_word(row)}_{number}_assignsubmission_file_/feedback.html"
 
-    _zip_feedback(course, rows, folder, name_of, tell)
+    _zip_feedback(course, rows, folder, name_of, notify)
 
 
 def for_moodle(
-    course: Course, by_lesson: dict[str, list[Standing]], folder: Path, tell: Tell
+    course: Course, by_lesson: dict[str, list[LessonMark]], folder: Path, notify: Tell
 ) -> list[str]:
     for lesson, rows in by_lesson.items():
-        _moodle_lesson(course, lesson, rows, folder, tell)
+        _moodle_lesson(course, lesson, rows, folder, notify)
     return [f"moodle-{lesson}.csv" for lesson in by_lesson]
 
 

@@ -1,4 +1,4 @@
-"""A student's Markdown as HTML that can do nothing. Formgrader renders Markdown unsanitised."""
+"""Rendering a student's Markdown as harmless HTML. Formgrader does not sanitize Markdown."""
 
 import re
 from html import escape
@@ -44,7 +44,7 @@ class _Renderer(IPythonRenderer):
 
 
 def as_html(markdown: str, images: Images) -> str:
-    """On one line, so that it is left as it is when it is taken for Markdown again."""
+    """Return the HTML on one line, so that rendering it as Markdown again leaves it unchanged."""
     renderer = _Renderer(images)
     try:
         html = MarkdownWithMath(renderer=renderer).render(markdown)

@@ -14,7 +14,7 @@ from typing import Any
 from IPython import get_ipython
 
 from shardgrade.criteria import Check
-from shardgrade.tripwires import CHECKS, within
+from shardgrade.forbidden import CHECKS, within
 from shardlab.notebook.statements import valid_statements
 from shardlab.ranks.packing import carried, instructions
 
@@ -30,7 +30,7 @@ def _called(statement: ast.stmt, scope: dict[str, Any]) -> Iterator[str]:
 
 
 def forbidden_source(answer: Any, exercise: Check) -> str | None:
-    """The forbidden function that last gave a value to one of the answer's global variables."""
+    """Name the forbidden function, if any, that computed a global variable of the answer."""
     shell = get_ipython()
     history = shell.history_manager.input_hist_parsed if shell else []
     for function in carried(answer):

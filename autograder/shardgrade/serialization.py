@@ -1,4 +1,4 @@
-"""What comes back from an answer: plain data, which can be read without running anything."""
+"""A safe format for what an answer returns. Unlike a pickle, decoding it never runs code."""
 
 import json
 import numbers
@@ -12,7 +12,7 @@ import torch
 
 @dataclass(frozen=True)
 class Opaque:
-    """Stands for a value that is not plain data, such as a generator."""
+    """A placeholder for a value that cannot be encoded, such as a generator."""
 
     kind: str
 
@@ -21,6 +21,7 @@ class Opaque:
 
 
 def encode(value: Any) -> bytes:
+    """Return one line of JSON, followed by the raw bytes of the tensors."""
     blob = bytearray()
 
     def stored(data: bytes) -> list[int]:
@@ -63,7 +64,7 @@ def decode(data: bytes) -> Any:
 
     def take(start: int, stop: int) -> bytes:
         nonlocal taken
-        if not taken <= start <= stop:  # each byte is read once, so nothing expands
+        if not taken <= start <= stop:  # no byte is read twice, so the result stays small
             raise ValueError("overlapping data")
         taken = stop
         return blob[start:stop]

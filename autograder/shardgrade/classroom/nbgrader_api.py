@@ -1,4 +1,4 @@
-"""Calling nbgrader's converters and exchange, and getting a cause out of their logs."""
+"""Calling nbgrader's converters and exchange, and extracting errors from their logs."""
 
 import logging
 import re
@@ -19,11 +19,11 @@ _DISK = re.compile(
 
 
 def connect(course: Course) -> Any:
-    """With the course's own configuration, so that an instructor's additions apply to us too."""
+    """Return an `NbGraderAPI` with the course's configuration, and so the instructor's too."""
     config = PyFileConfigLoader(str(course.root / "nbgrader_config.py")).load_config()
     config.ExchangeReleaseAssignment.force = True
     config.NbGraderAPI.log_level = "WARN"
-    log = logging.Logger("nbgrader")  # in no hierarchy: its tracebacks go to the outcome alone
+    log = logging.Logger("nbgrader")  # has no parent, so its tracebacks are not printed
     log.addHandler(logging.NullHandler())
     exchange = Path(course.exchange)
     try:
@@ -36,14 +36,14 @@ def connect(course: Course) -> Any:
 
 
 def cause(outcome: dict[str, Any]) -> str:
-    """Why a call failed; empty if it did not. A disk that takes no more stops everything."""
+    """Return why an nbgrader call failed, or "" if it did not. A full or read-only disk raises."""
     interrupts.check()
     if outcome["success"]:
         return ""
-    said = outcome.get("log", "") + outcome["error"]
-    if disk := _DISK.search(said):
+    output = outcome.get("log", "") + outcome["error"]
+    if disk := _DISK.search(output):
         raise InputError(f"cannot write in the course or its exchange: {disk[0]}. {CANNOT_WRITE}")
-    lines = said.splitlines()
+    lines = output.splitlines()
     causes = [line for line in lines if "Error: " in line or "Exception: " in line]
     return (causes or lines)[0].split(": ", 1)[-1][:300]
 
@@ -53,8 +53,8 @@ def expect_success(outcome: dict[str, Any], doing: str) -> None:
         raise InputError(f"nbgrader could not {doing}: {why}")
 
 
-def whose(resources: dict[str, Any]) -> tuple[Course, str, str]:
-    """The course, lesson and student that a converter is at. `configure` opened the course."""
+def context_of(resources: dict[str, Any]) -> tuple[Course, str, str]:
+    """Return the course, lesson and student that an nbgrader converter is working on."""
     about = resources["nbgrader"]
     root = Path(about["db_url"].removeprefix("sqlite:///")).parent
     return Course.read(root)[0], about["assignment"], about["student"]

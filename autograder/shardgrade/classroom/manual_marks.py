@@ -1,7 +1,7 @@
-"""Marks and comments by hand belong to the answer that they were given for.
+"""Keeping manual marks and comments attached to the answer that they were given for.
 
-The gradebook has them by cell, so this ledger notes which answer each cell held. When an answer
-changes, its marks are set aside, and they come back if that answer does.
+The gradebook stores them by cell, so a ledger records which answer each cell held. When an answer
+changes, its marks are set aside. They are restored if that answer comes back.
 """
 
 import hashlib
@@ -21,17 +21,17 @@ Marks = dict[str, Any]  # "score", "extra" and "comment"
 @dataclass
 class Ledger:
     answers: dict[str, str] = field(default_factory=dict)  # by `grade_id`: a fingerprint
-    aside: dict[str, dict[str, Marks]] = field(default_factory=dict)  # by those two, oldest first
+    aside: dict[str, dict[str, Marks]] = field(default_factory=dict)  # by question and fingerprint
     reopened: list[str] = field(default_factory=list)  # tests whose mark by hand was set aside
     entered: str = ""  # the stamp of the result that the gradebook has; empty if not known
 
     def earlier(self, name: str) -> str:
-        """The last marks that were set aside from that answer, in words."""
+        """Describe the marks that were last set aside for this question, or return ""."""
         for marks in list(self.aside.get(name, {}).values())[-1:]:
-            said = [f"was marked {marks['score']:g}"] if marks["score"] is not None else []
-            said += [f"had {marks['extra']:g} extra"] if marks["extra"] is not None else []
-            said += [f"had the comment {marks['comment']!r}"] if marks["comment"] else []
-            return f"{name} has changed: an earlier answer {' and '.join(said)}"
+            parts = [f"was marked {marks['score']:g}"] if marks["score"] is not None else []
+            parts += [f"had {marks['extra']:g} extra"] if marks["extra"] is not None else []
+            parts += [f"had the comment {marks['comment']!r}"] if marks["comment"] else []
+            return f"{name} has changed: an earlier answer {' and '.join(parts)}"
         return ""
 
 
@@ -49,7 +49,7 @@ def save(course: Course, lesson: str, student: str, ledger: Ledger) -> None:
 
 
 def fingerprints(notebook: dict[str, Any]) -> dict[str, str]:
-    """Blank lines and spaces at the ends of lines are no change."""
+    """Hash each answer. Blank lines and trailing spaces do not count as changes."""
 
     def of(cell: markup.Cell) -> str:
         lines = markup.source(cell).replace("\u200b", "").splitlines()
@@ -61,7 +61,7 @@ def fingerprints(notebook: dict[str, Any]) -> dict[str, str]:
 
 
 def remember(course: Course, lesson: str, student: str) -> None:
-    """A course of format 1 has no ledger: start one from the notebook that Formgrader shows."""
+    """Start a ledger from the notebook that Formgrader shows. A course of format 1 has none."""
     shown = course.autograded(lesson, student)
     if shown.exists() and not _path(course, lesson, student).exists():
         save(course, lesson, student, Ledger(fingerprints(json.loads(shown.read_bytes()))))
@@ -76,7 +76,7 @@ def note_resolved(course: Course, lesson: str, student: str, grades: Iterable[An
 
 
 def follow(course: Course, lesson: str, student: str, answers: dict[str, str]) -> Ledger:
-    """Make the gradebook's marks by hand those of these `answers`."""
+    """Set aside or restore the gradebook's manual marks, to match these answers' fingerprints."""
     ledger = load(course, lesson, student) or Ledger()
     with course.gradebook() as gradebook:
         notebook = gradebook.find_submission_notebook(lesson, lesson, student)

@@ -1,7 +1,7 @@
-"""Counting the data that leaves torch as memory.
+"""Counting data that an answer copies out of torch as part of its memory.
 
-The referee measures tensors, so a copy in a NumPy array, a list or a pickle would cost nothing.
-What becomes of such a copy cannot be seen, so it counts from the moment that it is made.
+The referee measures only tensors, so a copy in a NumPy array, a list or a pickle would cost
+nothing. We cannot see when such a copy is freed, so it counts from the moment that it is made.
 """
 
 import sys
@@ -24,12 +24,14 @@ _EXITS = ("numpy", "tolist", "item", "__float__", "__dlpack__", "__reduce_ex__")
 def _is_the_answers() -> bool:
     """Whether the answer's own code is making this copy.
 
-    A driver's copy has no learner's line, and `print` and the referee turn dispatch modes off.
+    When a driver copies, no line of the learner's is on the stack. When `print` or the referee
+    copies, dispatch modes are off.
     """
     return dispatch_mode_is_on() and lines.current(sys._getframe()) != lines.UNKNOWN
 
 
 def watch() -> None:
+    """Patch the methods that copy data out of a tensor, so that they count the bytes."""
     total = 0
 
     def counted(method: Callable[..., Any], size: Callable[[Any], int]) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""What the name of a file in a learning platform's download says: whose it is, and from when."""
+"""Parsing the file names in a learning platform's download, for the student and the time."""
 
 import re
 from collections.abc import Mapping
@@ -73,7 +73,7 @@ def label(
 
 
 def _time(course: Course, text: str) -> datetime | None:
-    """One that cannot be read is no time, and `import` says who has none."""
+    """Parse a time, or return None. `import` later lists the students who have no time."""
     with suppress(InputError):
         return course.utc(text)
     return None

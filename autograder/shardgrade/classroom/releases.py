@@ -13,7 +13,7 @@ from shardlab.notebook import lessons
 
 
 def stamp(notebook: Notebook, source: Path) -> None:
-    """Note in its metadata which release it is, and which cells came with it."""
+    """Record a release id and the ids of the cells in the notebook's metadata."""
     checks = source / LOCAL_EXERCISES
     content = json.dumps(notebook["cells"], sort_keys=True).encode()
     digest = hashlib.sha256(content + (checks.read_bytes() if checks.exists() else b""))
@@ -23,12 +23,12 @@ def stamp(notebook: Notebook, source: Path) -> None:
 
 
 def _words(markdown: str) -> tuple[str, ...]:
-    """Without the addresses of links, which differ from one copy to another."""
+    """Split Markdown into words, without the targets of links, which differ between copies."""
     return tuple(re.sub(r"\]\(.*?\)", "", markdown).split())
 
 
 def unseen_questions(work: Submission) -> list[str]:
-    """The questions that the student's copy lacks, or has in other words than the release."""
+    """Return the questions that are missing from the student's copy, or have changed since."""
     if work.release and work.release == lessons.release_of(work.released):
         return []
     prose = {_words(text.source) for text in work.cells if not text.is_code}

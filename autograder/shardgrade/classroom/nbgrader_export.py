@@ -21,7 +21,7 @@ class FinalMarks(ExportPlugin):
         students, chosen = set(map(str, self.student)), set(map(str, self.assignment))
         table: list[list[object]] = [[*_HEADER.split()]]
         for lesson in (name for name in course.chosen(()) if name in chosen or not chosen):
-            for row in marks.standing(course, lesson):
+            for row in marks.for_lesson(course, lesson):
                 student = row.student
                 if students and student.id not in students:
                     continue
