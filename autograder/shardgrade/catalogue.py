@@ -1,20 +1,20 @@
 """Finding the check of an exercise by name. An instructor's checks override the built-in ones."""
 
+import json
 import runpy
 import threading
 from difflib import get_close_matches
+from functools import cache
 from importlib import import_module
 from pathlib import Path
-from pkgutil import iter_modules
 
+from shardgrade import markup
 from shardgrade.criteria import Check
-from shardgrade.exercises import INDEX, warm_ups
 from shardlab.errors import InputError
+from shardlab.notebook import lessons
 
 LOCAL_EXERCISES = "exercises.py"  # an instructor's own, beside the notebook
 _LOCAL_MODULE = "shardgrade_local"  # not importable, so its drivers are pickled by value
-_SHIPPED_IN = {name: lesson for lesson, names in INDEX.items() for name in names}
-WARM_UPS = frozenset(module.name for module in iter_modules(warm_ups.__path__))
 
 _local: dict[str, Check] = {}
 _loaded: dict[str, tuple[bytes, list[str]]] = {}  # by folder name: the file, and its exercises
@@ -22,13 +22,29 @@ _loaded: dict[str, tuple[bytes, list[str]]] = {}  # by folder name: the file, an
 _loading = threading.RLock()
 
 
-def of_lesson(lesson: str) -> tuple[Check, ...]:
-    """Return a built-in lesson's checks. It imports only that lesson, for a fast first check."""
-    return import_module(f"shardgrade.exercises.lesson_{lesson[:2]}").CATALOGUE
+def of_lesson(lesson: str) -> dict[str, Check]:
+    """Return a lesson's built-in checks by name. Only that lesson's module is imported."""
+    module = import_module(f"shardgrade.exercises.lesson_{lesson[:2]}")
+    return {check.name: check for check in vars(module).values() if isinstance(check, Check)}
+
+
+@cache
+def lessons_by_exercise(with_warm_ups: bool = False) -> dict[str, str]:
+    """Map each built-in exercise to its lesson, by reading the notebooks and importing no check.
+
+    In a checkout it reads solutions/, which has a new exercise before lessons/ is built.
+    """
+    paths = sorted(lessons.ROOT.glob("solutions/*.ipynb")) or list(lessons.shipped().values())
+    is_wanted = markup.is_answer if with_warm_ups else markup.is_exercise
+    return {
+        markup.grade_id(cell): path.stem
+        for path in paths
+        for cell in filter(is_wanted, json.loads(path.read_bytes())["cells"])
+    }
 
 
 def _lesson_of(name: str) -> str | None:
-    return _local[name].lesson if name in _local else _SHIPPED_IN.get(name)
+    return _local[name].lesson if name in _local else lessons_by_exercise().get(name)
 
 
 def is_exercise(name: str, lesson: str) -> bool:
@@ -73,9 +89,8 @@ def find(name: str) -> Check:
             load_local(Path.cwd())
         if name in _local:
             return _local[name]
-        if name in WARM_UPS:
-            return import_module(f"{warm_ups.__name__}.{name}").CHECK
-        if name not in _SHIPPED_IN:
-            (nearest,) = get_close_matches(name, [*_local, *_SHIPPED_IN, *WARM_UPS], n=1, cutoff=0)
+        built_in = lessons_by_exercise(with_warm_ups=True)
+        if name not in built_in:
+            (nearest,) = get_close_matches(name, [*_local, *built_in], n=1, cutoff=0)
             raise InputError(f"There is no exercise {name!r}. The nearest is {nearest!r}.")
-        return {check.name: check for check in of_lesson(_SHIPPED_IN[name])}[name]
+        return of_lesson(built_in[name])[name]

@@ -23,9 +23,9 @@ class Criterion:
 After = Criterion | Sequence[Criterion]
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(eq=False)
 class Check:
-    """The check of one exercise. To be found, it must be listed in its lesson's `CATALOGUE`."""
+    """The check of one exercise. A built-in one is a global of its lesson's module."""
 
     name: str  # of the function or class that the learner writes
     lesson: str
@@ -44,7 +44,7 @@ class Check:
         return float(sum(criterion.points for criterion in self.criteria))
 
     def criterion(
-        self, title: str, *, points: float, after: After = ()
+        self, title: str, points: float, after: After = ()
     ) -> Callable[[Test], Criterion]:
         """Return a decorator that adds a criterion.
 
@@ -59,7 +59,7 @@ class Check:
 
         return add
 
-    def safe_on_nccl(self, *, points: float, after: After) -> Criterion:
+    def safe_on_nccl(self, points: float, after: After) -> Criterion:
         """Add a criterion that fails if any earlier launch would hang or go wrong on NCCL."""
         return self.criterion("safe on NCCL", points=points, after=after)(expect_no_warnings)
 

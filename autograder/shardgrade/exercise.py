@@ -1,9 +1,7 @@
 """What an instructor's `exercises.py` imports. docs/exercises.md shows how to write one."""
 
-from collections.abc import Callable, Sequence
-
 from shardgrade import catalogue
-from shardgrade.criteria import After, Check, Criterion, Test
+from shardgrade.criteria import Check
 from shardgrade.expect import Failure, expect, expect_close
 from shardgrade.trial import Own, RankGroup, Trial
 
@@ -19,24 +17,6 @@ class Exercise(Check):
     `seconds` limits the processor time of one launch.
     """
 
-    def __init__(
-        self,
-        name: str,
-        lesson: str,
-        forbid: Sequence[str] = (),
-        allow: Sequence[str] = (),
-        calls: Sequence[str] | None = None,
-        seconds: float = 20,
-    ) -> None:
-        super().__init__(
-            name=name, lesson=lesson, forbid=forbid, allow=allow, calls=calls, seconds=seconds
-        )
+    def __post_init__(self) -> None:
+        super().__post_init__()
         catalogue.add_local(self)
-
-    def criterion(
-        self, title: str, points: float, after: After = ()
-    ) -> Callable[[Test], Criterion]:
-        return super().criterion(title, points=points, after=after)
-
-    def safe_on_nccl(self, points: float, after: After) -> Criterion:
-        return super().safe_on_nccl(points=points, after=after)

@@ -4,7 +4,6 @@ import ast
 import subprocess
 import sys
 from graphlib import TopologicalSorter
-from importlib import import_module
 from pkgutil import resolve_name
 
 import pytest
@@ -14,7 +13,6 @@ import torch.distributed as dist
 from shardgrade import catalogue, markup
 from shardgrade.criteria import Check
 from shardgrade.exercise import Exercise
-from shardgrade.exercises import INDEX
 from shardgrade.forbidden import within
 from shardgrade.grading import released_lessons
 from shardgrade.trial import Own, RankGroup, Trial
@@ -25,19 +23,11 @@ from tests.support import ROOT
 
 
 @pytest.mark.parametrize("lesson", released_lessons())
-def test_the_notebook_the_catalogue_and_the_index_list_the_same_exercises(lesson):
-    tests = filter(markup.is_test, released_lessons()[lesson]["cells"])
+def test_the_notebook_and_the_module_have_the_same_exercises_and_no_other_lesson_has(lesson):
+    answers = filter(markup.is_answer, released_lessons()[lesson]["cells"])
     checks = catalogue.of_lesson(lesson)
-    assert tuple(map(markup.exercise_of, tests)) == INDEX[lesson]
-    assert tuple(check.name for check in checks) == INDEX[lesson]
-    assert all(type(check) is Check and check.lesson == lesson for check in checks)
-    module = import_module(f"shardgrade.exercises.lesson_{lesson[:2]}")
-    assert {value for value in vars(module).values() if isinstance(value, Check)} <= set(checks)
-
-
-def test_the_index_has_every_lesson_and_no_name_twice():
-    names = [name for names in INDEX.values() for name in names]
-    assert list(INDEX) == list(released_lessons()) and len(names) == len(set(names))
+    assert sorted(map(markup.grade_id, answers)) == sorted(checks)
+    assert all(c.lesson == lesson and catalogue.find(c.name) is c for c in checks.values())
 
 
 def test_finding_a_check_imports_only_its_lesson_and_an_unknown_name_none():
@@ -62,19 +52,6 @@ def test_making_a_check_registers_nothing():
 def test_an_instructors_exercise_may_not_take_the_name_of_another_lessons():
     with pytest.raises(InputError, match="12_context_parallel has an exercise merge"):
         Exercise("merge", "00_ranks")
-
-
-@pytest.mark.parametrize(
-    "by_position",
-    [
-        lambda: Check("name", "lesson"),
-        lambda: Check(name="name", lesson="lesson").criterion("title", 1),
-        lambda: RankGroup(3, (1, 2)),
-    ],
-)
-def test_what_could_be_given_in_the_wrong_order_is_given_by_keyword(by_position):
-    with pytest.raises(TypeError, match="positional"):
-        by_position()
 
 
 @pytest.mark.parametrize("members", [(2, 1), (1, 1), (1, 3), (-1,)])
@@ -106,7 +83,7 @@ def is_refused(module, exercise):
 
 @pytest.mark.parametrize("module", ["data.order", "parallel.data", "parallel.zero3"])
 def test_only_the_exercise_that_plans_may_use_data_parallelism_and_zero(module):
-    names = [name for names in INDEX.values() for name in names]
+    names = catalogue.lessons_by_exercise()
     assert [name for name in names if not is_refused(f"shardlab.{module}", name)] == ["my_layout"]
 
 
@@ -117,7 +94,7 @@ def test_the_modules_that_shard_a_model_may_run_only_where_the_check_needs_them(
 
 
 def test_every_name_of_ours_that_a_check_forbids_or_allows_exists():
-    checks = [check for lesson in INDEX for check in catalogue.of_lesson(lesson)]
+    checks = map(catalogue.find, catalogue.lessons_by_exercise())
     for name in {name for check in checks for name in (*check.forbid, *check.allow)}:
         assert not name.startswith("shardlab") or resolve_name(name)
 

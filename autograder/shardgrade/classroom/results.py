@@ -205,18 +205,10 @@ def examine(course: Course, lesson: str, student: str, only: str | None = None) 
     return replace(graded, holds={name: why.format(name) for name in unseen})
 
 
-def _grade_paper(course: Course, exam: str, student: str, key: str) -> Result:
-    graded = examine(course, exam, student)
-    retry = not all(report.judged for report in graded.reports.values())
-    return Result(
-        key, GRADED, graded.reports, graded.repairs, graded.flags, retry=retry, holds=graded.holds
-    )
-
-
 def _grade(course: Course, lesson: str, student: str, key: str) -> Result:
     graded = examine(course, lesson, student)
-    reports, flags = {}, list(graded.flags)
-    for name, report in graded.reports.items():
+    reports, flags = dict(graded.reports), list(graded.flags)
+    for name, report in () if course.is_exam(lesson) else graded.reports.items():
         is_suspect = report.verdicts and not report.passed and (report.doubt or is_local(name))
         if is_suspect and _solution_fails(course, lesson, name):
             why = "The check is at fault: the lesson's own solution fails it too."
@@ -241,7 +233,7 @@ def ensure(
     key = _key(course, lesson, student, _version_of_code())
     load_local(course.root / "source" / lesson)
     try:
-        result = (_grade_paper if course.is_exam(lesson) else _grade)(course, lesson, student, key)
+        result = _grade(course, lesson, student, key)
     except Ungradable as error:
         result = Result(key, f"cannot be graded: {error}")
     except InputError:

@@ -7,12 +7,7 @@ import torch
 from torch import Tensor
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.common import (
-    MESSAGES,
-    Answer,
-    diagnose,
-    is_sequence,
-)
+from shardgrade.exercises.common import MESSAGES, Answer, diagnose, is_sequence
 from shardgrade.expect import expect, expect_close
 from shardgrade.trial import Own, Trial
 
@@ -138,6 +133,3 @@ def edge_bytes(trial: Trial) -> None:
 
 
 neighbors.safe_on_nccl(points=3, after=edges)
-
-
-CATALOGUE = (shift, total, neighbors)

@@ -10,12 +10,7 @@ import torch
 from torch import Tensor
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.common import (
-    MESSAGES,
-    Answer,
-    is_close,
-    is_sequence,
-)
+from shardgrade.exercises.common import MESSAGES, Answer, is_close, is_sequence
 from shardgrade.expect import expect, expect_close
 from shardgrade.trial import Own, RankGroup, Trial
 from shardlab.trace import Trace, span
@@ -124,11 +119,6 @@ def _expect_broadcast(case: Case) -> None:
         expect_close(case.after[index], expected, f"{whose} tensor", _broadcast_hint(case, index))
 
 
-def expect_broadcast_from_any_root(trial: Trial) -> None:
-    for case in _broadcasts(trial, [TREES[1], *ODD_GROUPS], any_root=True):
-        _expect_broadcast(case)
-
-
 @broadcast.criterion("copies rank 0's tensor on 2, 5 and 8 ranks", points=1)
 def copies(trial: Trial) -> None:
     for case in _broadcasts(trial, TREES, any_root=False):
@@ -139,7 +129,8 @@ def copies(trial: Trial) -> None:
     "works for any root, in a smaller group, and on one rank", points=1, after=copies
 )
 def copies_anywhere(trial: Trial) -> None:
-    expect_broadcast_from_any_root(trial)
+    for case in _broadcasts(trial, [TREES[1], *ODD_GROUPS], any_root=True):
+        _expect_broadcast(case)
 
 
 @broadcast.criterion("⌈log2 p⌉ rounds and p - 1 messages", points=2, after=copies)
@@ -377,4 +368,10 @@ def within_budget(trial: Trial) -> None:
 uneven.safe_on_nccl(points=1, after=delivers)
 
 
-CATALOGUE = (broadcast, reduce_scatter, all_gather, all_reduce, uneven)
+# Warm-up: a broadcast in which the root sends to each other rank.
+warm_up = Check(name="naive_broadcast", lesson=LESSON, calls=MESSAGES)
+
+
+@warm_up.criterion("every member gets the root's tensor, for any root and group", points=0)
+def naive_copies(trial: Trial) -> None:
+    copies_anywhere.test(trial)

@@ -9,14 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.common import (
-    SUBGROUP,
-    THREE,
-    TWO,
-    Answer,
-    diagnose,
-    mark,
-)
+from shardgrade.exercises.common import SUBGROUP, THREE, TWO, Answer, diagnose, mark
 from shardgrade.expect import expect, expect_close
 from shardgrade.trial import Own, RankGroup, Trial
 from shardlab.model import IGNORE, token_loss
@@ -463,6 +456,3 @@ def overlaps(trial: Trial) -> None:
 
 
 buckets.safe_on_nccl(points=1, after=bucket_values)
-
-
-CATALOGUE = (sampler, start, mean, batch, buckets)

@@ -434,6 +434,3 @@ def overflow(trial: Trial) -> None:
             )
             hint = "Only the second step should have changed it."
             expect_close(masters, start - 0.25, f"{case}: rank {rank}'s master weight", hint)
-
-
-CATALOGUE = (memory, recompute, segments, rounding, mixed)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardgrade.criteria import Check
 from shardgrade.exercises.common import Answer, Mistakes, diagnose, is_sequence
@@ -244,4 +244,27 @@ def tied_bytes(trial: Trial) -> None:
 tied.safe_on_nccl(points=1, after=ties)
 
 
-CATALOGUE = (relay, partition, budget, tied)
+# Warm-up: a middle stage's forward and backward pass, in one process.
+warm_up = Check(name="backward_through_stage", lesson=LESSON)
+
+
+def _run_warm_up(
+    answer: Answer, weight: Tensor, x: Tensor, dy: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    stage = nn.Linear(4, 4, bias=False)
+    stage.weight = nn.Parameter(weight)
+    return answer(stage, x, dy), stage.weight.grad
+
+
+@warm_up.criterion("the gradients of the input and of the weight are right", points=0)
+def stage_gradients(trial: Trial) -> None:
+    weight, x, dy = (trial.randn(*shape) for shape in [(4, 4), (2, 3, 4), (2, 3, 4)])
+    dx, grad = trial.launch(_run_warm_up, weight, x, dy, ranks=1, case="a linear stage").results[0]
+    mistakes = {
+        "That backward pass starts from ones. Start it from dy.": torch.ones_like(dy) @ weight,
+        "That is the stage's output. Return the gradient of its input.": x @ weight.T,
+    }
+    hint = diagnose(mistakes, "Make x require a gradient before the forward pass.")
+    expect_close(dx, dy @ weight, "The gradient of x", hint, atol=1e-4)
+    expected = dy.flatten(0, 1).T @ x.flatten(0, 1)
+    expect_close(grad, expected, "The weight's gradient", "Call backward once.", atol=1e-4)

@@ -256,6 +256,3 @@ def unshared(trial: Trial) -> None:
         "attribute of its layer to move and train with it.",
     )
     expect(own["drops"], "In training mode the first layer zeroes nothing. Is `drop` applied?")
-
-
-CATALOGUE = (row, times, step, layers)

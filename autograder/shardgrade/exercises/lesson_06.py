@@ -245,6 +245,3 @@ def masks(trial: Trial) -> None:
 @loss.criterion("real tokens that are 0, and one-token sequences, work", points=1, after=masks)
 def masks_by_length(trial: Trial) -> None:
     _expect_loss(trial, torch.tensor([trial.vary(6, 7), 1, 3]), zero_is_a_word=True)
-
-
-CATALOGUE = (row, exchange, step, loss)

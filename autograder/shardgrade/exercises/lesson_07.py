@@ -233,6 +233,3 @@ def short_delays(trial: Trial) -> None:
 @rate.criterion("long delays, and small or large curvatures, work", points=1, after=short_delays)
 def long_delays(trial: Trial) -> None:
     _expect_rates(trial, [(0.01, trial.vary(7, 8, 9)), (500.0, trial.vary(15, 13, 14))])
-
-
-CATALOGUE = (seen, stash, double, rate)

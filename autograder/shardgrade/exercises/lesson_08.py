@@ -203,6 +203,3 @@ def free_link(trial: Trial) -> None:
 @chunks.criterion("the choice is right for small and large latencies", points=2, after=free_link)
 def slow_links(trial: Trial) -> None:
     _expect_best(trial, [0.5, 2, trial.vary(4, 3, 5), 30])
-
-
-CATALOGUE = (place, table, row, chunks)

@@ -1,5 +1,6 @@
 """Lesson 09: splitting the backward pass into I and W, and filling the bubble with W."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import count
@@ -10,12 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from shardgrade.criteria import Check
 from shardgrade.exercises.common import diagnose, is_sequence
-from shardgrade.exercises.pipelines import (
-    brief,
-    one_stage_per_rank,
-    simulated,
-    warmup_too_long,
-)
+from shardgrade.exercises.pipelines import brief, one_stage_per_rank, simulated, warmup_too_long
 from shardgrade.expect import expect, expect_close
 from shardgrade.trial import Trial
 from shardlab.schedule import Costs, Schedule, Simulation, generate, simulate
@@ -314,4 +310,40 @@ def nearly_best(trial: Trial) -> None:
         )
 
 
-CATALOGUE = (split, zb, dual, uneven)
+# Warm-up: the score that a local search over schedules minimizes.
+warm_up = Check(name="schedule_score", lesson=LESSON)
+
+
+def _expect_scores(trial: Trial, cases: list[tuple[str, int, int, float]], advice: str) -> None:
+    """Each case has the ranks' kinds, the time of every action, the limit and the score."""
+    calls = [
+        ([*map(list, kinds.split())], Costs(F=t, I=t, W=t), limit) for kinds, t, limit, _ in cases
+    ]
+    for (kinds, time, limit, expected), got in zip(cases, trial.call(calls)):
+        case = f"Kinds {kinds.split()}, F = I = W = {time}, limit {limit}"
+        expect(got == expected, f"{case}: the score is {brief(got)}, not {expected}.\n{advice}")
+
+
+@warm_up.criterion("a valid schedule's score is its makespan", points=0)
+def scores_valid(trial: Trial) -> None:
+    cases: list[tuple[str, int, int, float]] = [
+        ("FFIWIW FIWFIW", 1, 2, 8),
+        ("FFIWIW FIFIWW", 3, 2, 21),
+        ("FIWFIW FIWFIW", 1, 1, 10),
+    ]
+    advice = "Number each kind from 0, and simulate with `costs`. A peak may equal the limit."
+    _expect_scores(trial, cases, advice)
+
+
+@warm_up.criterion("an invalid schedule's score is infinity", points=0, after=scores_valid)
+def invalid(trial: Trial) -> None:
+    cases = [("FFIWIW IFWFIW", 1, 2, math.inf), ("FIWFIW FFIWIW", 1, 2, math.inf)]
+    _expect_scores(trial, cases, "Return math.inf when you catch a ScheduleError.")
+
+
+@warm_up.criterion(
+    "the score is infinity if any rank exceeds the limit", points=0, after=scores_valid
+)
+def too_large(trial: Trial) -> None:
+    cases = [("FFIWIW FIWFIW", 1, 1, math.inf), ("FIWFIW FIFWIW", 1, 1, math.inf)]
+    _expect_scores(trial, cases, "Compare every rank's peak_in_flight with the limit.")

@@ -9,24 +9,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.common import (
-    Answer,
-    Mistakes,
-    diagnose,
-)
+from shardgrade.exercises.common import Answer, Mistakes, call_answer, diagnose
 from shardgrade.exercises.sliced import (
     TORCH_COLLECTIVES,
     TORCH_TENSOR_PARALLEL,
-    CaseSuite,
     RankCase,
     RankResult,
+    ShardedCheck,
     apply_operator,
     causal_attention,
     differentiate,
     draw,
 )
 from shardgrade.expect import expect, expect_close
-from shardgrade.trial import Trial
+from shardgrade.trial import Own, Trial
 from shardlab.model import IGNORE
 
 LESSON = "10_tensor_parallel"
@@ -85,24 +81,22 @@ def _call_operator(answer: Answer, args: dict[str, Any], group: Any) -> Any:
     return out + args["x"] if "residual" in args and torch.is_tensor(out) else out
 
 
-operators = CaseSuite(
-    exercise=Check(name="f_and_g", lesson=LESSON, forbid=TORCH_COLLECTIVES),
+operators = ShardedCheck(
+    name="f_and_g",
+    lesson=LESSON,
+    forbid=TORCH_COLLECTIVES,
     cases=_operator_cases,
     adapt=_call_operator,
 )
-operators_values = operators.values(
+operators.values(
     "the forward pass", points=1, hint="f returns its input, and g sums it over the ranks."
 )
-operators_gradients = operators.gradients(
-    points=2,
-    after=operators_values,
-    hint="f sums the gradient over the ranks, and g returns it unchanged.",
+operators.gradients(
+    points=2, hint="f sums the gradient over the ranks, and g returns it unchanged."
 )
-operators.subgroups(points=1, after=operators_gradients)
+operators.subgroups(points=1)
 operators.bytes_sent(
-    points=1,
-    after=operators_gradients,
-    advice="Each operator makes one all-reduce, in only one of the two passes.",
+    points=1, advice="Each operator makes one all-reduce, in only one of the two passes."
 )
 
 
@@ -138,20 +132,18 @@ def _row_cases(trial: Trial, p: int) -> list[list[RankCase]]:
     return cases
 
 
-row = CaseSuite(
-    exercise=Check(name="row_parallel_linear", lesson=LESSON, forbid=TORCH_TENSOR_PARALLEL),
-    cases=_row_cases,
+row = ShardedCheck(
+    name="row_parallel_linear", lesson=LESSON, forbid=TORCH_TENSOR_PARALLEL, cases=_row_cases
 )
-row_values = row.values("the full output on every rank", points=2)
-row_gradients = row.gradients(points=2, after=row_values)
-row.subgroups(points=1, after=row_gradients)
+row.values("the full output on every rank", points=2)
+row.gradients(points=2)
+row.subgroups(points=1)
 row.bytes_sent(
     points=1,
-    after=row_gradients,
     advice="The limit is one all-reduce of the output.",
     cause=lambda result: "Gather neither x nor the weight." if result.calls("all_gather") else "",
 )
-row.exercise.safe_on_nccl(points=1, after=row_gradients)
+row.safe_on_nccl(points=1, after=row.correct)
 
 
 fused = Check(name="qkv_shard", lesson=LESSON)
@@ -224,16 +216,14 @@ def _attention_cases(trial: Trial, p: int) -> list[list[RankCase]]:
     return [by_rank]
 
 
-attention = CaseSuite(
-    exercise=Check(name="parallel_attention", lesson=LESSON, forbid=TORCH_TENSOR_PARALLEL),
-    cases=_attention_cases,
+attention = ShardedCheck(
+    name="parallel_attention", lesson=LESSON, forbid=TORCH_TENSOR_PARALLEL, cases=_attention_cases
 )
-attention_values = attention.values("the output matches the unsharded layer", points=2)
-attention_gradients = attention.gradients(points=2, after=attention_values)
-attention.subgroups(points=1, after=attention_gradients)
+attention.values("the output matches the unsharded layer", points=2)
+attention.gradients(points=2)
+attention.subgroups(points=1)
 attention.bytes_sent(
     points=1,
-    after=attention_gradients,
     advice="The limit is one all-reduce in the forward pass and one in the backward pass.",
     cause=lambda result: (
         "It makes 4 all-reduces. Do q, k and v share one f?"
@@ -307,21 +297,33 @@ def _loss_cases(trial: Trial, p: int) -> list[list[RankCase]]:
     return cases
 
 
-entropy = CaseSuite(
-    exercise=Check(name="vocab_cross_entropy", lesson=LESSON, forbid=TORCH_TENSOR_PARALLEL),
-    cases=_loss_cases,
+entropy = ShardedCheck(
+    name="vocab_cross_entropy", lesson=LESSON, forbid=TORCH_TENSOR_PARALLEL, cases=_loss_cases
 )
-entropy_values = entropy.values("the loss, with uneven shards, padding and large logits", points=3)
-entropy_gradients = entropy.gradients(
-    points=2, after=entropy_values, hint="It should be softmax minus one-hot, and 0 for padding."
-)
-entropy.subgroups(points=1, after=entropy_gradients)
+entropy.values("the loss, with uneven shards, padding and large logits", points=3)
+entropy.gradients(points=2, hint="It should be softmax minus one-hot, and 0 for padding.")
+entropy.subgroups(points=1)
 entropy.bytes_sent(
-    points=2,
-    after=entropy_gradients,
-    advice="The limit is an all-reduce of four numbers per token.",
-    cause=_gathers_logits,
+    points=2, advice="The limit is an all-reduce of four numbers per token.", cause=_gathers_logits
 )
 
 
-CATALOGUE = (operators.exercise, row.exercise, fused, attention.exercise, entropy.exercise)
+# Warm-up: the forward pass of a tensor-parallel MLP.
+warm_up = Check(name="mlp_forward", lesson=LESSON)
+
+
+@warm_up.criterion("the output matches the unsharded MLP", points=0)
+def warm_up_matches(trial: Trial) -> None:
+    x, up, down = (trial.randn(*shape, dtype=torch.float64) for shape in [(3, 4), (4, 6), (6, 4)])
+    for ranks in 2, 3:
+        ups, downs = up.chunk(ranks, 1), down.chunk(ranks)
+        run = trial.launch(call_answer, x, Own(ups), Own(downs), ranks=ranks, case=f"{ranks} ranks")
+        for rank, result in enumerate(run.results):
+            partial_sum = F.gelu(x @ ups[rank]) @ downs[rank]
+            mistakes = {
+                "That is only this rank's partial sum. All-reduce it.": partial_sum,
+                "GELU is missing between the two matmuls.": x @ up @ down,
+            }
+            hint = diagnose(mistakes, "Compare your code with the four steps of the forward pass.")
+            what = f"{ranks} ranks: rank {rank}'s output"
+            expect_close(result, F.gelu(x @ up) @ down, what, hint)

@@ -7,17 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.common import (
-    SUBGROUP,
-    THREE,
-    Answer,
-    diagnose,
-)
+from shardgrade.exercises.common import SUBGROUP, THREE, Answer, call_answer, diagnose
 from shardgrade.exercises.sliced import (
     TORCH_COLLECTIVES,
     TORCH_TENSOR_PARALLEL,
-    CaseSuite,
     RankCase,
+    ShardedCheck,
     apply_operator,
     causal_attention,
     differentiate,
@@ -65,25 +60,22 @@ def _operator_cases(trial: Trial, p: int) -> list[list[RankCase]]:
     return [enters, leaves]
 
 
-operators = CaseSuite(
-    exercise=Check(name="g_and_g_bar", lesson=LESSON, forbid=TORCH_COLLECTIVES),
+operators = ShardedCheck(
+    name="g_and_g_bar",
+    lesson=LESSON,
+    forbid=TORCH_COLLECTIVES,
     cases=_operator_cases,
     adapt=apply_operator,
 )
-operators_values = operators.values(
+operators.values(
     "forward",
     points=2,
     hint="g gathers the tokens. g_bar sums over ranks, and keeps this rank's tokens.",
 )
-operators_gradients = operators.gradients(
-    points=2,
-    after=operators_values,
-    hint="Each operator's backward pass is the other's forward pass.",
-)
-operators.subgroups(points=1, after=operators_gradients)
+operators.gradients(points=2, hint="Each operator's backward pass is the other's forward pass.")
+operators.subgroups(points=1)
 operators.bytes_sent(
     points=1,
-    after=operators_gradients,
     advice="The limit is the bytes of one all-gather in each pass.",
     cause=lambda result: BY_ALL_REDUCE if result.calls("all_reduce") else "",
 )
@@ -113,17 +105,16 @@ def _linear_cases(trial: Trial, p: int) -> list[list[RankCase]]:
     return [by_rank]
 
 
-linear = CaseSuite(
-    exercise=Check(name="gathered_linear", lesson=LESSON, forbid=TORCH_TENSOR_PARALLEL),
-    cases=_linear_cases,
+linear = ShardedCheck(
+    name="gathered_linear", lesson=LESSON, forbid=TORCH_TENSOR_PARALLEL, cases=_linear_cases
 )
-linear_values = linear.values(
+linear.values(
     "the output", points=1, hint="The output has this rank's columns, for all the tokens."
 )
-linear_gradients = linear.gradients(points=2, after=linear_values)
+linear.gradients(points=2)
 
 
-@linear.exercise.criterion("saves only the shard", points=2, after=linear_gradients)
+@linear.criterion("saves only the shard", points=2, after=linear.correct)
 def saves_the_shard(trial: Trial) -> None:
     for result in linear.results(trial):
         saved, shard = result.found["saved"], result.case.args["x"].nbytes
@@ -135,10 +126,9 @@ def saves_the_shard(trial: Trial) -> None:
         )
 
 
-linear.subgroups(points=1, after=linear_gradients)
+linear.subgroups(points=1)
 linear.bytes_sent(
     points=1,
-    after=linear_gradients,
     advice=(
         "Use one all-gather in the forward pass. The backward pass needs one all-gather and one "
         "reduce-scatter."
@@ -219,16 +209,18 @@ def _call_block(answer: Answer, args: dict[str, Tensor], group: Any) -> Any:
     return answer(args["x"], {name: w for name, w in args.items() if name != "x"}, 8, group)
 
 
-block = CaseSuite(
-    exercise=Check(name="sp_block", lesson=LESSON, forbid=TORCH_TENSOR_PARALLEL),
+block = ShardedCheck(
+    name="sp_block",
+    lesson=LESSON,
+    forbid=TORCH_TENSOR_PARALLEL,
     cases=_block_cases,
     adapt=_call_block,
 )
-block_values = block.values("this rank's tokens of the output", points=2)
-block_gradients = block.gradients(points=1, after=block_values)
+block.values("this rank's tokens of the output", points=2)
+block.gradients(points=1)
 
 
-@block.exercise.criterion("saves within 5% of 16/p units", points=2, after=block_gradients)
+@block.criterion("saves within 5% of 16/p units", points=2, after=block.correct)
 def saves_its_share(trial: Trial) -> None:
     for result in block.results(trial):
         units = (result.found["saved"] / result.case.args["x"].nbytes + 1) / result.ranks
@@ -244,12 +236,8 @@ def saves_its_share(trial: Trial) -> None:
         )
 
 
-block.subgroups(points=1, after=block_gradients)
-block.bytes_sent(
-    points=1,
-    after=block_gradients,
-    advice="Each region gathers three times and reduce-scatters twice.",
-)
+block.subgroups(points=1)
+block.bytes_sent(points=1, advice="Each region gathers three times and reduce-scatters twice.")
 
 
 finish = Check(name="finish_gradients", lesson=LESSON)
@@ -361,4 +349,20 @@ def repeatable(trial: Trial) -> None:
     )
 
 
-CATALOGUE = (operators.exercise, linear.exercise, block.exercise, finish, dropout)
+# Warm-up: a reduce-scatter along the tokens.
+warm_up = Check(name="scatter_tokens", lesson=LESSON)
+
+
+@warm_up.criterion("each rank gets its own tokens of the sum", points=0)
+def warm_up_matches(trial: Trial) -> None:
+    for ranks in 2, 3:
+        partial_sums = trial.randn(ranks, 2, 6, 4, dtype=torch.float64)
+        total, case = partial_sums.sum(0), f"{ranks} ranks"
+        run = trial.launch(call_answer, Own(list(partial_sums)), ranks=ranks, case=case)
+        for rank, result in enumerate(run.results):
+            unarranged = total.view(ranks, 2, -1, 4)[rank]
+            mistakes = {
+                "The collective splits dimension 0. Rearrange the tokens first.": unarranged
+            }
+            hint = diagnose(mistakes, "Compare your code with the three steps.")
+            expect_close(result, total.chunk(ranks, 1)[rank], f"{case}: rank {rank}'s result", hint)

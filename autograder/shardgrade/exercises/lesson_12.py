@@ -8,16 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardgrade.criteria import Check, Criterion
-from shardgrade.exercises.common import (
-    MESSAGES,
-    Answer,
-    Mistakes,
-    diagnose,
-    is_sequence,
-)
+from shardgrade.criteria import Check
+from shardgrade.exercises.common import MESSAGES, Answer, Mistakes, diagnose, is_sequence
 from shardgrade.exercises.matmuls import MarkMatmuls, matmuls_of
-from shardgrade.exercises.sliced import CaseSuite, RankCase, RankResult, differentiate, draw
+from shardgrade.exercises.sliced import RankCase, RankResult, ShardedCheck, differentiate, draw
 from shardgrade.expect import expect, expect_close, expect_memory
 from shardgrade.trial import RankGroup, Trial
 
@@ -154,11 +148,11 @@ def _marking_matmuls(answer: Answer, args: dict[str, Any], group: Any) -> Any:
         return answer(*args.values(), group)
 
 
-def _flat_memory(bench: CaseSuite, *, after: Criterion) -> None:
+def _flat_memory(check: ShardedCheck) -> None:
     def test(trial: Trial) -> None:
         peaks = []
         for ranks in (4, 6):
-            for result in bench.results(trial, [RankGroup(ranks=ranks)]):
+            for result in check.results(trial, [RankGroup(ranks=ranks)]):
                 result.expect_outputs("It is right on 2 and 3 ranks, but not on more.")
             (case,) = (s for s in result.run.trace.spans[result.rank] if s.name == result.span)
             peaks.append(
@@ -171,7 +165,7 @@ def _flat_memory(bench: CaseSuite, *, after: Criterion) -> None:
             "round?",
         )
 
-    bench.exercise.criterion("memory does not grow with the ring", points=2, after=after)(test)
+    check.criterion("memory does not grow with the ring", points=2, after=check.correct)(test)
 
 
 def _one_hop_too_many(result: RankResult) -> str:
@@ -179,52 +173,47 @@ def _one_hop_too_many(result: RankResult) -> str:
     return "The last KV shard need not be passed on." if blocks == result.ranks else ""
 
 
-forward = CaseSuite(
-    exercise=Check(name="ring_forward", lesson=LESSON, forbid=FORBIDDEN, calls=MESSAGES),
+forward = ShardedCheck(
+    name="ring_forward",
+    lesson=LESSON,
+    forbid=FORBIDDEN,
+    calls=MESSAGES,
     cases=_forward_cases,
     adapt=_marking_matmuls,
 )
-forward_values = forward.values("out and lse", points=3)
-forward.subgroups(points=1, after=forward_values)
-forward.bytes_sent(
-    points=1,
-    after=forward_values,
-    advice="The limit is p - 1 KV shards.",
-    cause=_one_hop_too_many,
-)
-_flat_memory(forward, after=forward_values)
+forward.values("out and lse", points=3)
+forward.subgroups(points=1)
+forward.bytes_sent(points=1, advice="The limit is p - 1 KV shards.", cause=_one_hop_too_many)
+_flat_memory(forward)
 
 
-@forward.exercise.criterion("messages travel during attention", points=1, after=forward_values)
+@forward.criterion("messages travel during attention", points=1, after=forward.correct)
 def overlaps(trial: Trial) -> None:
     for result in forward.results(trial):
         positions = result.case.args["positions"]
         if positions.amin(1).max() > positions[result.rank].max():
             continue  # some block is all in this rank's future, and an answer may skip it
         matmuls = [start for start, _ in matmuls_of(result.trace, result.rank)]
-        for call in result.trace.calls[result.rank]:
+        for call in result.calls("recv"):
             expect(
-                call.kind != "recv" or any(call.start <= time <= call.end for time in matmuls),
-                f"{result.where}: nothing was computed between posting a receive and waiting for it. "
-                "Call pass_on, then attend, and only then wait.",
+                any(call.start <= time <= call.end for time in matmuls),
+                f"{result.where}: nothing was computed between posting a receive and waiting for "
+                "it. Call pass_on, then attend, and only then wait.",
             )
 
 
-forward.exercise.safe_on_nccl(points=1, after=forward_values)
+forward.safe_on_nccl(points=1, after=forward.correct)
 
-backward = CaseSuite(
-    exercise=Check(name="ring_backward", lesson=LESSON, forbid=FORBIDDEN, calls=MESSAGES),
-    cases=_backward_cases,
+backward = ShardedCheck(
+    name="ring_backward", lesson=LESSON, forbid=FORBIDDEN, calls=MESSAGES, cases=_backward_cases
 )
-backward_values = backward.values("dq, dk and dv", points=3)
-backward.subgroups(points=1, after=backward_values)
+backward.values("dq, dk and dv", points=3)
+backward.subgroups(points=1)
 backward.bytes_sent(
-    points=1,
-    after=backward_values,
-    advice="Pass the KV shards on p - 1 times, and the running sums at most p times.",
+    points=1, advice="Pass the KV shards on p - 1 times, and the running sums at most p times."
 )
-_flat_memory(backward, after=backward_values)
-backward.exercise.safe_on_nccl(points=1, after=backward_values)
+_flat_memory(backward)
+backward.safe_on_nccl(points=1, after=backward.correct)
 
 
 balanced = Check(name="balanced_positions", lesson=LESSON)
@@ -324,6 +313,3 @@ def adds_up(trial: Trial) -> None:
         )
 
     _shares(trial, test)
-
-
-CATALOGUE = (merging, forward.exercise, backward.exercise, balanced, share)

@@ -10,16 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.common import (
-    Answer,
-    diagnose,
-    is_sequence,
-)
+from shardgrade.exercises.common import Answer, diagnose, is_sequence
 from shardgrade.exercises.sliced import (
     TORCH_COLLECTIVES,
     TORCH_TENSOR_PARALLEL,
-    CaseSuite,
     RankCase,
+    ShardedCheck,
     differentiate,
     draw,
 )
@@ -122,19 +118,13 @@ def _exchange_cases(trial: Trial, p: int) -> list[list[RankCase]]:
     return cases
 
 
-moving = CaseSuite(
-    exercise=Check(name="exchange", lesson=LESSON, forbid=TORCH_COLLECTIVES), cases=_exchange_cases
+moving = ShardedCheck(
+    name="exchange", lesson=LESSON, forbid=TORCH_COLLECTIVES, cases=_exchange_cases
 )
-moving_values = moving.values(
-    "the rows that arrive", points=1, hint="They come in order of their senders."
-)
-moving_gradients = moving.gradients(
-    points=2, after=moving_values, hint="Each gradient goes back to where its row came from."
-)
-moving.subgroups(points=1, after=moving_gradients)
-moving.bytes_sent(
-    points=1, after=moving_gradients, advice="Send each row to its one rank, without padding."
-)
+moving.values("the rows that arrive", points=1, hint="They come in order of their senders.")
+moving.gradients(points=2, hint="Each gradient goes back to where its row came from.")
+moving.subgroups(points=1)
+moving.bytes_sent(points=1, advice="Send each row to its one rank, without padding.")
 
 
 def _moe_output(chosen: Tensor, x: Tensor, gates: Tensor, up: Tensor, down: Tensor) -> Tensor:
@@ -202,19 +192,17 @@ def _layer_cases(trial: Trial, p: int) -> list[list[RankCase]]:
     return cases
 
 
-layer = CaseSuite(
-    exercise=Check(name="expert_layer", lesson=LESSON, forbid=TORCH_TENSOR_PARALLEL),
-    cases=_layer_cases,
+layer = ShardedCheck(
+    name="expert_layer", lesson=LESSON, forbid=TORCH_TENSOR_PARALLEL, cases=_layer_cases
 )
-layer_values = layer.values("the output, also when a rank or an expert has no token", points=3)
-layer_gradients = layer.gradients(points=2, after=layer_values)
-layer.subgroups(points=1, after=layer_gradients)
+layer.values("the output, also when a rank or an expert has no token", points=3)
+layer.gradients(points=2)
+layer.subgroups(points=1)
 layer.bytes_sent(
     points=2,
-    after=layer_gradients,
     advice="Send only the counts, and one row per assignment to its expert's rank and back.",
 )
-layer.exercise.safe_on_nccl(points=1, after=layer_gradients)
+layer.safe_on_nccl(points=1, after=layer.correct)
 
 
 placing = Check(name="place_experts", lesson=LESSON)
@@ -324,6 +312,3 @@ def averages(trial: Trial) -> None:
 @averaging.criterion("an expert that got no token on one rank", points=1, after=averages)
 def no_token(trial: Trial) -> None:
     _expect_averaged(trial, ranks=4, size=2, missing=True)
-
-
-CATALOGUE = (router, moving.exercise, layer.exercise, placing, averaging)

@@ -435,6 +435,3 @@ def linear_bytes(trial: Trial) -> None:
     run, _, weights, _ = _run_linear(trial, group=FOUR)
     advice = "Two all-gathers and a reduce-scatter are enough. An all-reduce counts as two."
     _expect_transfers(run, "step", _nbytes(weights), 3, advice)
-
-
-CATALOGUE = (costs, adam, gradients, clip, linear)

@@ -1,6 +1,7 @@
 """Lesson 16: sharding Llama: KV heads, gated MLPs, RoPE, and packed documents."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,16 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.common import (
-    Answer,
-    diagnose,
-    is_sequence,
-)
+from shardgrade.exercises.common import ONE, Answer, diagnose, is_sequence
 from shardgrade.exercises.sliced import (
     TORCH_TENSOR_PARALLEL,
-    CaseSuite,
     RankCase,
     RankResult,
+    ShardedCheck,
     differentiate,
     draw,
 )
@@ -167,16 +164,15 @@ def _name_blocks(blocks: tuple[Tensor, ...], got: Tensor) -> str:
     return f"It has {held[0]}, and {held[1]}." if len(held) == 2 else ""
 
 
-recut = CaseSuite(
-    exercise=Check(name="recut_gate_up", lesson=LESSON, forbid=TORCH_TENSOR_PARALLEL),
-    cases=_recut_cases,
+recut = ShardedCheck(
+    name="recut_gate_up", lesson=LESSON, forbid=TORCH_TENSOR_PARALLEL, cases=_recut_cases
 )
-recuts = recut.values(
+recut.values(
     "on 2, 3, 4 and 5 ranks", points=2, groups=[RankGroup(ranks=ranks) for ranks in range(2, 6)]
 )
-recut.subgroups(points=1, after=recuts)
-recut.bytes_sent(points=3, after=recuts, advice="Each chunk has one receiver.")
-recut.exercise.safe_on_nccl(points=1, after=recuts)
+recut.subgroups(points=1)
+recut.bytes_sent(points=3, advice="Each chunk has one receiver.")
+recut.safe_on_nccl(points=1, after=recut.correct)
 
 
 def _documents(trial: Trial, rows: int, length: int) -> Tensor:
@@ -205,7 +201,7 @@ def _rotate(x: Tensor, positions: Tensor, base: float, pairs: str = "halves") ->
     return torch.view_as_real(rotated).flatten(-2)
 
 
-def _rope_cases(trial: Trial, is_packed: bool) -> list[list[RankCase]]:
+def _rope_cases(trial: Trial, p: int, is_packed: bool = False) -> list[list[RankCase]]:
     length, base, cases = trial.vary(18, 24, 30), trial.vary(100.0, 50.0, 1000.0), []
     documents = _documents(trial, 2, length) if is_packed else torch.zeros(2, length).long()
     for rank, own in enumerate(zigzag(length, 3)):
@@ -239,12 +235,19 @@ def _without_group(answer: Answer, args: dict[str, Any], group: Any) -> Any:
 
 
 SHARDLAB_ROPE = ["shardlab.model.gpt.Rotary", "shardlab.model.documents"]
-rope = Check(name="rope_shard", lesson=LESSON, forbid=SHARDLAB_ROPE, calls=())
+rope = ShardedCheck(
+    name="rope_shard",
+    lesson=LESSON,
+    forbid=SHARDLAB_ROPE,
+    calls=(),
+    cases=_rope_cases,
+    adapt=_without_group,
+)
 
 
 def _expect_rope(trial: Trial, is_packed: bool) -> None:
-    bench = CaseSuite(rope, lambda trial, _: _rope_cases(trial, is_packed), _without_group)
-    for result in bench.results(trial, [RankGroup(ranks=1)]):
+    check = replace(rope, cases=partial(_rope_cases, is_packed=is_packed))
+    for result in check.results(trial, [ONE]):
         result.where = result.case.name
         result.expect_outputs()
         result.expect_gradients()
@@ -320,18 +323,16 @@ def _why_more_bytes(result: RankResult) -> str:
     return "The keys and values travel once for each query head." if is_repeated else ""
 
 
-attention = CaseSuite(
-    exercise=Check(name="document_attention", lesson=LESSON, forbid=TORCH_TENSOR_PARALLEL),
-    cases=_attention_cases,
+attention = ShardedCheck(
+    name="document_attention", lesson=LESSON, forbid=TORCH_TENSOR_PARALLEL, cases=_attention_cases
 )
-attends = attention.values("the output", points=2)
-attention_gradients = attention.gradients(
-    points=1, after=attends, hint="Every rank's queries add a partial sum to the gradient of a key."
+attention.values("the output", points=2)
+attention.gradients(
+    points=1, hint="Every rank's queries add a partial sum to the gradient of a key."
 )
-attention.subgroups(points=1, after=attention_gradients)
+attention.subgroups(points=1)
 attention.bytes_sent(
     points=3,
-    after=attention_gradients,
     advice="Only the keys and values need to travel, once in each pass.",
     cause=_why_more_bytes,
 )
@@ -397,6 +398,3 @@ def refuses(trial: Trial) -> None:
     length = 3 + len(chats[1][1])
     if not trial.launch(_overfill, chats, length, ranks=1).results[0]:
         raise Failure(f"{length + 1} tokens do not fit in {length}, but there was no ValueError.")
-
-
-CATALOGUE = (key_heads, recut.exercise, rope, attention.exercise, packer)

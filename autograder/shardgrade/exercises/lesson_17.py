@@ -468,4 +468,8 @@ def hsdp_keeps(trial: Trial) -> None:
 
 hsdp.safe_on_nccl(points=1, after=hsdp_values)
 
-CATALOGUE = (fsdp, skipping, accumulating, hierarchical, hsdp)
+
+# Warm-up: FSDP that waits for every collective at once.
+warm_up = Check(name="BlockingFSDP", lesson=LESSON, forbid=TORCH_VERSIONS)
+_values = warm_up.criterion(fsdp_values.title, points=0)(fsdp_values.test)
+warm_up.criterion(fsdp_peak.title, points=0, after=_values)(fsdp_peak.test)

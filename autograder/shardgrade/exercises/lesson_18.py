@@ -10,17 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.common import (
-    FOUR,
-    MESSAGES,
-    THREE,
-    TWO,
-    Answer,
-    diagnose,
-    is_sequence,
-)
+from shardgrade.exercises.common import FOUR, MESSAGES, THREE, TWO, Answer, diagnose, is_sequence
 from shardgrade.exercises.matmuls import MarkMatmuls, matmuls_of
-from shardgrade.exercises.sliced import CaseSuite, RankCase, differentiate, draw
+from shardgrade.exercises.sliced import RankCase, ShardedCheck, differentiate, draw
 from shardgrade.exercises.traffic import exposed
 from shardgrade.expect import expect, expect_close
 from shardgrade.trial import Own, RankGroup, Trial
@@ -55,15 +47,13 @@ def _matmul_cases(trial: Trial, p: int) -> list[list[RankCase]]:
     return cases
 
 
-matmul = CaseSuite(
-    exercise=Check(name="gather_matmul", lesson=LESSON, calls=MESSAGES),
-    cases=_matmul_cases,
-    adapt=_marking_matmuls,
+matmul = ShardedCheck(
+    name="gather_matmul", lesson=LESSON, calls=MESSAGES, cases=_matmul_cases, adapt=_marking_matmuls
 )
-multiplies = matmul.values("on 2, 3 and 4 ranks", points=2, groups=RINGS)
+matmul.values("on 2, 3 and 4 ranks", points=2, groups=RINGS)
 
 
-@matmul.exercise.criterion("a matmul runs during each message", points=3, after=multiplies)
+@matmul.criterion("a matmul runs during each message", points=3, after=matmul.correct)
 def hides_each_message(trial: Trial) -> None:
     for result in matmul.results(trial, RINGS):
         x, a_row = result.case.args["x"], result.case.args["weight"].numel()
@@ -91,9 +81,9 @@ def hides_each_message(trial: Trial) -> None:
         )
 
 
-matmul.subgroups(points=1, after=multiplies)
-matmul.bytes_sent(points=1, after=multiplies, advice="An all-gather sends p - 1 shards.")
-matmul.exercise.safe_on_nccl(points=1, after=multiplies)
+matmul.subgroups(points=1)
+matmul.bytes_sent(points=1, advice="An all-gather sends p - 1 shards.")
+matmul.safe_on_nccl(points=1, after=matmul.correct)
 
 router = Check(name="BiasedRouter", lesson=LESSON)
 EXPERTS, TOP_K = 6, 2
@@ -305,20 +295,19 @@ def _dispatch_cases(trial: Trial, p: int) -> list[list[RankCase]]:
     ]
 
 
-dispatch = CaseSuite(
-    exercise=Check(name="once_per_node", lesson=LESSON), cases=_dispatch_cases, adapt=_with_node
+dispatch = ShardedCheck(
+    name="once_per_node", lesson=LESSON, cases=_dispatch_cases, adapt=_with_node
 )
-dispatches = dispatch.values(
+dispatch.values(
     "the result", points=2, hint="It is the sum of a token's rows from all of its nodes."
 )
-dispatch_gradients = dispatch.gradients(points=1, after=dispatches)
+dispatch.gradients(points=1)
 crosses_once = dispatch.bytes_sent(
     points=3,
-    after=dispatch_gradients,
     advice="A token crosses once to each node that has one of its experts, and to no other.",
 )
 dispatch.subgroups(points=1, after=crosses_once)
-dispatch.exercise.safe_on_nccl(points=1, after=crosses_once)
+dispatch.safe_on_nccl(points=1, after=crosses_once)
 
 pair = Check(name="run_pair", lesson=LESSON)
 
@@ -383,4 +372,28 @@ def takes_turns(trial: Trial) -> None:
 
 pair.safe_on_nccl(points=1, after=takes_turns)
 
-CATALOGUE = (matmul.exercise, router, chooser, dispatch.exercise, pair)
+
+# Warm-up: the matmuls of a collective matmul, without its messages.
+warm_up = Check(name="matmul_by_rounds", lesson=LESSON)
+
+
+def _as_held(shards: Tensor, rank: int) -> list[Tensor]:
+    return [shards[(rank - i) % len(shards)] for i in range(len(shards))]
+
+
+def _run_warm_up(answer: Answer, shards: Tensor, weight: Tensor) -> list[Tensor]:
+    return [answer(_as_held(shards, rank), weight, rank) for rank in range(len(shards))]
+
+
+@warm_up.criterion("the results are in the order of the ranks", points=0)
+def warm_up_matches(trial: Trial) -> None:
+    weight = trial.randn(5, 3, dtype=torch.float64)
+    for ranks in 3, 4:
+        shards = trial.randn(ranks, 2, 3, dtype=torch.float64)
+        run = trial.launch(_run_warm_up, shards, weight, ranks=1, case=f"{ranks} shards")
+        for rank, result in enumerate(run.results[0]):
+            by_round = torch.cat(_as_held(shards, rank)) @ weight.T
+            mistakes = {"That is the order of the rounds, and not of the ranks.": by_round}
+            hint = diagnose(mistakes, "The shard of round i belongs to rank (rank - i) % p.")
+            what = f"The result for rank {rank} of {ranks}"
+            expect_close(result, shards.flatten(0, 1) @ weight.T, what, hint)

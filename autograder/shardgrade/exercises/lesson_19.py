@@ -403,4 +403,55 @@ def when_frequent(trial: Trial) -> None:
     _expect_intervals(trial, [*cases, (100, 20, 60, 65_536, 20_000), (70, 20, 60, 65_536, 20_000)])
 
 
-CATALOGUE = (culprit, exposure, straggler, checkpoints, interval)
+# Warm-up: the collective that one rank is stuck in.
+stuck_warm_up = Check(name="stuck_in", lesson=LESSON, calls=())
+
+
+@stuck_warm_up.criterion("returns the first unfinished entry, or None", points=0)
+def first_unfinished(trial: Trial) -> None:
+    for finished, unfinished in (2, 1), (3, 0), (1, 3), (0, 0):
+        entries = [
+            {
+                "process_group": ("0", ""),
+                "collective_seq_id": index + 1,
+                "profiling_name": "nccl:all_reduce",
+                "state": "completed" if index < finished else "scheduled",
+                "retired": index < finished,
+            }
+            for index in range(finished + unfinished)
+        ]
+        (result,) = trial.call([({"entries": entries},)])
+        case = f"With {finished} finished entries and then {unfinished} unfinished"
+        if unfinished:
+            expect(
+                result == entries[finished],
+                f"{case}, your function returned {result!r}. Return the first unfinished entry, "
+                f"which has the `collective_seq_id` {finished + 1}.",
+            )
+        else:
+            expect(result is None, f"{case}, the rank is not stuck. Return None, not {result!r}.")
+
+
+# Warm-up: the straggler in a table of waiting times.
+waiting_warm_up = Check(name="least_waiting", lesson=LESSON, calls=())
+
+HEALTHY = [0.30, 0.31, 0.29, 0.30, 0.30]
+STRAGGLER = [0.22, 0.21, 0.22, 0.23, 0.22]
+# The rank that pauses in step 3 hardly waits in that step, and all the others wait for it.
+PAUSING = [0.30, 0.30, 0.01, 0.31, 0.30]
+WAITING = [0.31, 0.30, 0.90, 0.29, 0.30]
+
+
+@waiting_warm_up.criterion("finds the straggler, and ignores a single pause", points=0)
+def finds_least_waiting(trial: Trial) -> None:
+    cases = [
+        ([HEALTHY, STRAGGLER, HEALTHY], 1, "Rank 1 waits less than the others in every step."),
+        ([HEALTHY] * 3, None, "All ranks wait equally long. Compare the gap with 0.05."),
+        ([PAUSING, WAITING, WAITING], None, "Rank 0 paused once. Use medians, and not means."),
+    ]
+    results = trial.call([(shares,) for shares, _, _ in cases])
+    for (shares, expected, why), result in zip(cases, results, strict=True):
+        expect(
+            result == expected,
+            f"For {shares}, your function returned {result!r} instead of {expected}. {why}",
+        )

@@ -7,13 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shardgrade.criteria import Check
-from shardgrade.exercises.common import (
-    SUBGROUP,
-    THREE,
-    Answer,
-    diagnose,
-    is_sequence,
-)
+from shardgrade.exercises.common import SUBGROUP, THREE, Answer, diagnose, is_sequence
 from shardgrade.exercises.matmuls import MarkMatmuls, longest_chain, matmuls_of
 from shardgrade.exercises.sliced import draw
 from shardgrade.expect import Failure, expect, expect_close, expect_memory
@@ -408,6 +402,3 @@ def one_all_reduce(trial: Trial) -> None:
     trace = run.trace.within("outer step 1")
     expect(len(trace.calls[0]) == 1, f"An outer step makes {len(trace.calls[0])} calls.")
     _expect_few_bytes(trace, 2 * (3 - 1) * start.nbytes)
-
-
-CATALOGUE = (iteration, owners, muon, sharded, diloco)

@@ -1,9 +1,9 @@
 """Lesson 21: the capstone. Its five milestones are checked in `capstone/`."""
 
-from shardgrade.exercises.capstone.mesh_trainer import mesh
+from shardgrade.exercises.capstone.mesh_trainer import mesh, warm_up
 from shardgrade.exercises.capstone.race import entry
 from shardgrade.exercises.capstone.resumable_trainer import resumable
 from shardgrade.exercises.capstone.tensor_stage import stage
 from shardgrade.exercises.capstone.zero_trainer import zero
 
-CATALOGUE = (stage, mesh, zero, resumable, entry)
+__all__ = ["entry", "mesh", "resumable", "stage", "warm_up", "zero"]

@@ -1,6 +1,6 @@
 """Checking a sharded function against its single-device baseline, on several groups of ranks.
 
-A lesson describes each case as one `RankCase` per rank. `CaseSuite` runs the cases, and adds the
+A lesson describes each case as one `RankCase` per rank. `ShardedCheck` runs the cases, and adds the
 usual criteria: outputs, gradients, smaller groups, and bytes sent.
 """
 
@@ -185,13 +185,14 @@ class RankResult:
         )
 
 
-@dataclass
-class CaseSuite:
-    """An exercise's cases. `adapt(answer, args, group)` calls the answer on a rank."""
+@dataclass(kw_only=True, eq=False)
+class ShardedCheck(Check):
+    """A check that runs `cases`. On a rank, `adapt(answer, args, group)` calls the answer."""
 
-    exercise: Check
     cases: Cases
     adapt: Answer = positionally
+    # The criterion on gradients, or else the one on values. Criteria of cost are judged after it.
+    correct: Criterion = field(init=False, repr=False)
 
     def results(self, trial: Trial, worlds: Sequence[RankGroup] = WORLDS) -> Iterator[RankResult]:
         for group in worlds:
@@ -220,27 +221,27 @@ class CaseSuite:
         """
         for call in (call for calls in run.trace.calls for call in calls if call.sent):
             expect(
-                call.line != UNKNOWN or DIFFERENTIABLE not in self.exercise.forbid,
+                call.line != UNKNOWN or DIFFERENTIABLE not in self.forbid,
                 refusal(f"Its backward {call.kind} is torch's, so a built-in collective"),
             )
 
     def values(
         self, title: str, points: float, hint: str = "", groups: Sequence[RankGroup] = WORLDS
-    ) -> Criterion:
+    ) -> None:
         def test(trial: Trial) -> None:
             for result in self.results(trial, groups):
                 result.expect_outputs(hint)
 
-        return self.exercise.criterion(title, points=points)(test)
+        self.correct = self.criterion(title, points)(test)
 
-    def gradients(self, points: float, after: Criterion, hint: str = "") -> Criterion:
+    def gradients(self, points: float, hint: str = "") -> None:
         def test(trial: Trial) -> None:
             for result in self.results(trial):
                 result.expect_gradients(hint)
 
-        return self.exercise.criterion("gradients", points=points, after=after)(test)
+        self.correct = self.criterion("gradients", points, self.correct)(test)
 
-    def subgroups(self, points: float, after: Criterion) -> Criterion:
+    def subgroups(self, points: float, after: Criterion | None = None) -> None:
         def test(trial: Trial) -> None:
             for result in self.results(trial, SUBGROUPS):
                 # A world of three has passed, so if a group of three fails, `group` is the cause.
@@ -253,14 +254,10 @@ class CaseSuite:
                 result.expect_gradients(hint)
 
         title = "works in a smaller group, and in a group of one rank"
-        return self.exercise.criterion(title, points=points, after=after)(test)
+        self.criterion(title, points, after or self.correct)(test)
 
     def bytes_sent(
-        self,
-        points: float,
-        after: Criterion,
-        advice: str,
-        cause: Callable[[RankResult], str] | None = None,
+        self, points: float, advice: str, cause: Callable[[RankResult], str] | None = None
     ) -> Criterion:
         """Add a criterion for `max_bytes`. Its hint is `cause(result)`, or else `advice`."""
 
@@ -273,7 +270,7 @@ class CaseSuite:
                         f"{result.where}: sent {sent:,} bytes, and the limit is {budget:,}.\n{why}"
                     )
 
-        return self.exercise.criterion("bytes sent", points=points, after=after)(test)
+        return self.criterion("bytes sent", points, self.correct)(test)
 
 
 def apply_operator(answer: Answer, args: dict[str, Any], group: Any) -> Any:

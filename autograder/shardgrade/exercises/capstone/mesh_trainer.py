@@ -39,7 +39,7 @@ def _backward_run(trial: Trial, job: MeshJob) -> Run:
     return trial.launch(_run_backward, job, ranks=job.ranks, case=str(job), travels=1000)
 
 
-def backward_matches(trial: Trial, job: MeshJob) -> None:
+def _backward_matches(trial: Trial, job: MeshJob) -> None:
     losses, pieces = zip(*_backward_run(trial, job).results)
     ((loss, gradients, _),) = single_device(job)
     for rank, got in enumerate(losses):
@@ -57,13 +57,13 @@ def _single_axes(trial: Trial) -> list[MeshJob]:
 @mesh.criterion("each axis alone", points=4)
 def each_axis(trial: Trial) -> None:
     for alone in _single_axes(trial):
-        blame_axes(partial(backward_matches, trial), alone)
+        blame_axes(partial(_backward_matches, trial), alone)
 
 
 @mesh.criterion("meshes with several axes", points=5, after=each_axis)
 def axes_together(trial: Trial) -> None:
     for job in multi_axis_jobs(trial, small_job(trial)):
-        blame_axes(partial(backward_matches, trial), job)
+        blame_axes(partial(_backward_matches, trial), job)
 
 
 @mesh.criterion("each rank does only its own share", points=1, after=each_axis)
@@ -83,3 +83,14 @@ def own_share(trial: Trial) -> None:
 
 
 mesh.safe_on_nccl(points=2, after=axes_together)
+
+
+# Warm-up: milestone 2 with data and tensor parallelism only.
+warm_up = milestone("MeshWithoutPipeline")
+
+
+@warm_up.criterion("the single-device loss and gradients along tp, dp and both", points=0)
+def warm_up_matches(trial: Trial) -> None:
+    job = small_job(trial, layers=1)
+    for each in job.on(tp=2), job.on(3, dp=2), job.on(2, dp=2, tp=2):
+        blame_axes(partial(_backward_matches, trial), each)
