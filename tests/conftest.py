@@ -40,15 +40,23 @@ def _own_cache_of_tokens(tmp_path_factory):
 
 # These import late: the other tests also run where there is no nbgrader.
 @pytest.fixture
-def course(tmp_path):
-    from tests.autograder.classroom import staged
+def course(tmp_path, tmp_path_factory):
+    from tests.autograder.classroom import copy_of, staged
 
-    return staged(tmp_path)
+    return copy_of(staged, tmp_path, tmp_path_factory)
 
 
 @pytest.fixture
-def small(tmp_path, monkeypatch):
-    from tests.autograder.classroom import quick_grader, staged_small
+def small(tmp_path, tmp_path_factory, monkeypatch):
+    from tests.autograder.classroom import copy_of, quick_grader, staged_small
 
     monkeypatch.setattr("shardgrade.classroom.results.grader", quick_grader)
-    return staged_small(tmp_path)
+    return copy_of(staged_small, tmp_path, tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def grader():
+    from shardgrade.grading import Grader
+
+    with Grader() as grader:
+        yield grader

@@ -19,6 +19,21 @@ TORCHS = {
     """,
 }
 
+CALLS_ITSELF = """
+def exchange(rows, send, receive, group=None):
+    class Move(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, rows):
+            out = rows.new_empty(sum(receive), rows.size(1))
+            dist.all_to_all_single(out, rows.contiguous(), receive, send, group=group)
+            return out
+
+        @staticmethod
+        def backward(ctx, grad):
+            return exchange(grad, receive, send, group)
+
+    return Move.apply(rows)
+"""
 ANSWERS = [
     wrong(
         "route",
@@ -221,41 +236,13 @@ ANSWERS = [
     right(
         "exchange",
         "a cold reader's backward that calls itself",
-        source="""
-        def exchange(rows, send, receive, group=None):
-            class Move(torch.autograd.Function):
-                @staticmethod
-                def forward(ctx, rows):
-                    out = rows.new_empty(sum(receive), rows.size(1))
-                    dist.all_to_all_single(out, rows.contiguous(), receive, send, group=group)
-                    return out
-
-                @staticmethod
-                def backward(ctx, grad):
-                    return exchange(grad, receive, send, group)
-
-            return Move.apply(rows)
-        """,
+        source=CALLS_ITSELF,
     ),
     wrong(
         "exchange",
         "a cold reader's float32 buffer",
         says="dtype",
-        source="""
-        def exchange(rows, send, receive, group=None):
-            class Move(torch.autograd.Function):
-                @staticmethod
-                def forward(ctx, rows):
-                    out = torch.empty(sum(receive), rows.size(1))
-                    dist.all_to_all_single(out, rows.contiguous(), receive, send, group=group)
-                    return out
-
-                @staticmethod
-                def backward(ctx, grad):
-                    return exchange(grad, receive, send, group)
-
-            return Move.apply(rows)
-        """,
+        source=CALLS_ITSELF.replace("rows.new_empty", "torch.empty"),
     ),
     right(
         "expert_layer",

@@ -11,6 +11,7 @@ import sys
 import zipfile
 from contextlib import nullcontext
 from datetime import UTC
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -52,12 +53,28 @@ def staged(folder, release=True):
     (folder / "roster.csv").write_text(ROSTER, encoding="cp1252")
     course = folder / "course"
     settings = ["--due", "00=2027-02-05T17:00", "--timezone", "Europe/Berlin", "--late-penalty", 10]
-    assert (
-        shardgrade(course, "init", "--lessons", "0", "--roster", folder / "roster.csv", *settings)
-        == 0
-    )
+    settings += ["--lessons", "0", "--roster", folder / "roster.csv"]
+    assert shardgrade(course, "init", *settings) == 0
     assert not release or shardgrade(course, "release", "00") == 0
     return course
+
+
+def moved_here(course):
+    """Point a copied course at the exchange beside it."""
+    settings = json.loads((course / "course.json").read_bytes())
+    (course / "course.json").write_text(json.dumps(settings | {"exchange": f"{course}-exchange"}))
+    return course
+
+
+@cache
+def _staged_once(stage, tmp_path_factory):
+    return stage(tmp_path_factory.mktemp("template")).parent
+
+
+def copy_of(stage, folder, tmp_path_factory):
+    """What `stage(folder)` would give. Staging takes seconds, so it is done once and copied."""
+    shutil.copytree(_staged_once(stage, tmp_path_factory), folder, dirs_exist_ok=True)
+    return moved_here(folder / "course")
 
 
 def archive(path, files, dates=None):

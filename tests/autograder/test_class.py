@@ -28,7 +28,9 @@ from tests.autograder.classroom import (
     WRITTEN,
     archive,
     exported,
+    feedback_of,
     hand_in,
+    mark,
     nbgrader,
     needs_sandbox,
     shardgrade,
@@ -113,31 +115,18 @@ def test_a_time_is_in_the_courses_zone_unless_it_names_another(text, utc, tmp_pa
 @needs_sandbox
 def test_each_student_gets_their_score_or_a_status(graded):
     rows = exported(graded)
-    assert {name: row["score"] for name, row in rows.items()} == {
-        "ada": "14",
-        "bo": "2.4",
-        "cy": "0",
-        "di": "",
-        "ed": "",
-    }
-    assert (
-        "not marked yet" in rows["ada"]["status"] and "00_ranks (1).ipynb" in rows["ada"]["repairs"]
-    )
-    assert (rows["bo"]["days_late"], rows["bo"]["penalty"], rows["bo"]["last_name"]) == (
-        "1",
-        "1.6",
-        "Müller",
-    )
+    scores = {name: row["score"] for name, row in rows.items()}
+    assert scores == {"ada": "14", "bo": "2.4", "cy": "0", "di": "", "ed": ""}
+    ada, bo = rows["ada"], rows["bo"]
+    assert "not marked yet" in ada["status"] and "00_ranks (1).ipynb" in ada["repairs"]
+    assert (bo["days_late"], bo["penalty"], bo["last_name"]) == ("1", "1.6", "Müller")
     assert "cut short" in rows["di"]["status"] and rows["ed"]["status"] == "not submitted"
     assert rows["cy"]["last_name"] == "'=HYPERLINK(1)"
     summary = (graded / "export" / "summary.html").read_text()
-    assert (
-        "1 × safe on NCCL" in summary and "&lt;script&gt;" in summary and "<script>" not in summary
-    )
-    assert (
-        "<script>alert" not in (graded / "feedback" / "ada" / LESSON / f"{LESSON}.html").read_text()
-    )
-    feedback = (graded / "feedback" / "bo" / LESSON / f"{LESSON}.html").read_text()
+    assert "1 × safe on NCCL" in summary
+    assert "&lt;script&gt;" in summary and "<script>" not in summary
+    assert "<script>alert" not in feedback_of(graded, "ada")
+    feedback = feedback_of(graded, "bo")
     assert "may hang on NCCL" in feedback and "fails on a hidden case" in feedback
     assert "size 3" in feedback and not re.search(r"\] size [56]", feedback)
 
@@ -150,10 +139,7 @@ def test_an_assistant_replays_a_hidden_failure(graded, capsys):
 
 @needs_sandbox
 def test_marks_by_hand_survive_a_fix_a_regrade_and_an_extension(graded):
-    with open_course(graded).gradebook() as gradebook:
-        gradebook.find_grade(WRITTEN, LESSON, LESSON, "ada").manual_score = 1.5
-        gradebook.find_comment(WRITTEN, LESSON, LESSON, "ada").manual_comment = "Nearly."
-        gradebook.db.commit()
+    mark(graded, "ada", 1.5, comment="Nearly.")
     source = nbformat.read(path := graded / "source" / LESSON / f"{LESSON}.ipynb", 4)
     added = nbformat.v4.new_markdown_cell(
         "Rubric.", metadata=json.loads(json.dumps(cell(source, WRITTEN).metadata))
@@ -169,7 +155,7 @@ def test_marks_by_hand_survive_a_fix_a_regrade_and_an_extension(graded):
     assert (rows["ada"]["score"], rows["ada"]["max_score"]) == ("10.5", "13")
     assert "does not have second_question" in rows["ada"]["status"]
     assert (rows["bo"]["score"], rows["bo"]["days_late"]) == ("4", "0")
-    assert "Nearly." in (graded / "feedback" / "ada" / LESSON / f"{LESSON}.html").read_text()
+    assert "Nearly." in feedback_of(graded, "ada")
 
 
 def test_a_fix_that_does_not_build_leaves_the_release(course, capsys):

@@ -8,7 +8,6 @@ import pytest
 from nbclient import NotebookClient
 
 from shardgrade import markup, submission
-from shardgrade.grading import Grader
 from tests.autograder import LESSON, blank, cell, code, save, work
 
 DEMONSTRATION = "ranks = 4"
@@ -47,7 +46,7 @@ def lesson_with(answer):
     ids=["picks it up", "demonstration not run", "as a default", "has its own"],
 )
 def test_the_notebook_and_the_class_name_the_variable_and_agree(
-    answer, was_run, points, tmp_path, monkeypatch
+    answer, was_run, points, tmp_path, monkeypatch, grader
 ):
     path = save(tmp_path / "mine.ipynb", lesson_with(answer))
     notebook = nbformat.read(path, 4)
@@ -56,9 +55,8 @@ def test_the_notebook_and_the_class_name_the_variable_and_agree(
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
     shown = notebook.cells[-1].outputs[0]["data"]["text/html"]
     in_notebook = html.unescape(re.sub("</?code>", "`", shown))
-    with Grader() as grader:
-        handed_in = submission.read(path, {LESSON: lesson_with(None)})
-        in_class = str(grader.grade(handed_in, 7).reports["ring_shift"])
+    handed_in = submission.read(path, {LESSON: lesson_with(None)})
+    in_class = str(grader.grade(handed_in, 7).reports["ring_shift"])
     for report in in_notebook, in_class:
         assert f"{points} of 5 points" in report and "Run All Above" not in report
         assert (f"`{DEMONSTRATION}`" in report and '"Four ranks"' in report) == (not points)

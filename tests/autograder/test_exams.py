@@ -17,16 +17,20 @@ from shardgrade.learner.folder import Folder
 from shardgrade.problems import families, sitting
 from shardgrade.problems.problem import BugHunt, Family
 from tests.autograder import cell, save
-from tests.autograder.classroom import archive, exported, needs_sandbox, shardgrade, staged
+from tests.autograder.classroom import archive, copy_of, exported, needs_sandbox, shardgrade, staged
 
 STUDENTS = ["ada", "bo", "cy", "di", "ed"]
 
 
-@pytest.fixture
-def course(tmp_path):
-    course = staged(tmp_path, release=False)
+def staged_with_exam(folder):
+    course = staged(folder, release=False)
     assert shardgrade(course, "exam", "midterm", "--lessons", "6", "16") == 0
     return course
+
+
+@pytest.fixture
+def course(tmp_path, tmp_path_factory):
+    return copy_of(staged_with_exam, tmp_path, tmp_path_factory)
 
 
 def paper(course, login):
@@ -37,7 +41,7 @@ def handed_out(course, login, exam="midterm"):
     return json.loads((course / "exams" / exam / login / f"{exam}.ipynb").read_bytes())
 
 
-def sat(course, login, **sources):
+def answered_paper(course, login, **sources):
     """The student's own paper, with every answer right but for those given."""
     notebook = handed_out(course, login)
     for name, problem in paper(course, login).problems.items():
@@ -101,7 +105,9 @@ def test_the_papers_check_reads_an_answer_back_and_does_not_judge_it(capsys):
 
 def test_drawing_again_adds_new_students_and_changes_no_paper(course, tmp_path, monkeypatch):
     before = paper(course, "ada")
-    typed = save(course / "exams/midterm/ada/midterm.ipynb", sat(course, "ada")).read_bytes()
+    typed = save(
+        course / "exams/midterm/ada/midterm.ipynb", answered_paper(course, "ada")
+    ).read_bytes()
     (tmp_path / "late.csv").write_text("id,name\nflo,Flo F\n")
     assert shardgrade(course, "init", "--roster", tmp_path / "late.csv") == 0
     draw = Family.draw
@@ -116,7 +122,7 @@ def test_of_the_exams_own_folder_only_typed_in_papers_are_imported(course, capsy
     assert shardgrade(course, "import", "midterm", folder) == 2
     assert "no paper in" in capsys.readouterr().err
     for login in "ada", "bo":
-        save(folder / login / "midterm.ipynb", sat(course, login))
+        save(folder / login / "midterm.ipynb", answered_paper(course, login))
     for source, submitters in (folder / "bo", ["bo"]), (folder, ["ada", "bo"]):
         assert shardgrade(course, "import", "midterm", source) == 0
         assert open_course(course).submitters("midterm") == submitters
@@ -204,12 +210,12 @@ def test_another_exams_download_is_refused(course, tmp_path, capsys):
 def test_an_exam_is_imported_graded_late_and_exported_as_a_lesson_is(course, tmp_path, capsys):
     bos = paper(course, "bo").problems
     advice, mistake = next(iter(bos["midterm_1"].mistakes.items()))
-    disguised = sat(course, "ada")  # with its id and its heading taken from di's own
+    disguised = answered_paper(course, "ada")  # with its id and its heading taken from di's own
     disguised["cells"][0] = handed_out(course, "di")["cells"][0]
     files = {
-        "ada/midterm.ipynb": sat(course, "ada"),
+        "ada/midterm.ipynb": answered_paper(course, "ada"),
         "ada/timestamp.txt": "2027-03-01 12:30:00 UTC",
-        "bo/mine (1).ipynb": sat(
+        "bo/mine (1).ipynb": answered_paper(
             course,
             "bo",
             midterm_1=f"midterm_1 = {mistake / 1e9} * 1e9",
@@ -217,7 +223,7 @@ def test_an_exam_is_imported_graded_late_and_exported_as_a_lesson_is(course, tmp
             midterm_3=markup.source(cell(handed_out(course, "bo"), "midterm_3")),
             midterm_4=f"midterm_4 = {bos['midterm_4'].answer / 2**20} MiB",
         ),
-        "cy/midterm.ipynb": sat(course, "ada"),
+        "cy/midterm.ipynb": answered_paper(course, "ada"),
         "di/midterm.ipynb": disguised,
     }
     assert shardgrade(course, "init", "--due", "midterm=2027-03-01T13:00") == 0  # in Berlin
@@ -253,7 +259,10 @@ def test_a_doubtful_reading_or_unit_waits_for_the_instructor(course, tmp_path):
 
     stated = {"bo": f"{answer('bo') / 1e6} GB"}
     stated["cy"] = f"{answer('cy') * 16 / 1e9:.6f} / 16 billion"
-    files = {f"{s}.ipynb": sat(course, s, midterm_1=f'midterm_1 = "{stated[s]}"') for s in stated}
+    files = {
+        f"{s}.ipynb": answered_paper(course, s, midterm_1=f'midterm_1 = "{stated[s]}"')
+        for s in stated
+    }
     assert shardgrade(course, "import", "midterm", archive(tmp_path / "all.zip", files)) == 0
     assert shardgrade(course, "grade", "--jobs", 2) == 0
     rows = exported(course)

@@ -7,7 +7,7 @@ import pytest
 
 from shardgrade import attempted, check, markup, submission
 from shardgrade.catalogue import find
-from shardgrade.grading import Grader, released_lessons
+from shardgrade.grading import released_lessons
 from shardlab.ranks.packing import register_cell
 from tests.answers import as_in_a_kernel, right, solved
 from tests.autograder import cell
@@ -88,13 +88,14 @@ STYLES = [
 
 
 @pytest.mark.parametrize(("number", "variant"), STYLES, ids=lambda v: getattr(v, "title", v))
-def test_a_decorated_answer_gets_full_marks_in_notebook_and_class(number, variant, tmp_path):
+def test_a_decorated_answer_gets_full_marks_in_notebook_and_class(
+    number, variant, tmp_path, grader
+):
     (lesson,) = (name for name in released_lessons() if name.startswith(number))
     written, name = solved(lesson, variant), variant.exercise
     report = check(name, as_in_a_kernel(written, name))
     assert report.passed, str(report)
     (tmp_path / "work.ipynb").write_text(json.dumps(written))
-    with Grader() as grader:
-        handed_in = submission.read(tmp_path / "work.ipynb", released_lessons())
-        report = grader.grade(handed_in, secret=1, only=name).reports[name]
+    handed_in = submission.read(tmp_path / "work.ipynb", released_lessons())
+    report = grader.grade(handed_in, secret=1, only=name).reports[name]
     assert report.passed, str(report)

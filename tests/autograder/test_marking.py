@@ -194,7 +194,7 @@ def test_a_local_check_applies_to_everyone_and_its_bug_to_nobody(line, score, co
         ("bwrap: No permissions to create new namespace", "seccomp=unconfined"),
     ],
 )
-def test_a_refused_sandbox_is_given_its_cure(said, cure, course, monkeypatch, capsys):
+def test_a_refused_sandbox_is_given_its_fix(said, cure, course, monkeypatch, capsys):
     hand_in(course, "ada", work())
     monkeypatch.setattr(sandbox.shutil, "which", lambda name: name)
     monkeypatch.setattr(sandbox, "_command", lambda _: ["sh", "-c", f"echo {said} >&2; exit 1"])

@@ -6,26 +6,30 @@ import pytest
 
 from shardgrade import markup, submission
 from shardgrade.classroom import exams, receipts
-from shardgrade.classroom.course import FORMAT
+from shardgrade.classroom.course import FORMAT, Course
 from shardgrade.classroom.opening import open_course
-from shardgrade.grading import Grader, released_lessons
+from shardgrade.grading import released_lessons
 from shardgrade.learner import links, pages, start_page
 from shardgrade.learner.folder import Folder
 from tests.answers import as_in_a_kernel, solved
 from tests.autograder import LESSON, cell, save
-from tests.autograder.classroom import answered, exported, hand_in, needs_sandbox, shardgrade
+from tests.autograder.classroom import (
+    answered,
+    exported,
+    hand_in,
+    moved_here,
+    needs_sandbox,
+    shardgrade,
+)
 from tests.fixtures.make_courses import MY_LAYOUT
 from tests.support import fixture_folder
 
 FIFTEEN, OLD_IMPORT = "15_all_together", b"from shardlab.train.planner import"
-EITHER_FORMAT = pytest.mark.parametrize("version", [1, 2])
 
 
 def old_course(version, folder):
-    course = fixture_folder(f"course_format_{version}", folder) / "course"
-    settings = json.loads((course / "course.json").read_bytes())
-    assert settings["format"] == version
-    (course / "course.json").write_text(json.dumps(settings | {"exchange": f"{course}-exchange"}))
+    course = moved_here(fixture_folder(f"course_format_{version}", folder) / "course")
+    assert Course.read(course)[1] == version
     return course
 
 
@@ -54,11 +58,13 @@ def test_format_2_loses_its_guessed_times_and_its_blank_resubmissions_wait(small
     assert [exported(small)["bo"][key] for key in ("score", "status")] == ["5", "graded"]
 
 
-@EITHER_FORMAT
+@pytest.mark.parametrize("version", [1, 2])
 def test_an_old_course_exports_the_same_marks_and_no_submission_changes(version, tmp_path):
     course = old_course(version, tmp_path)
     patterns = "export/*.csv", "submitted/*/*/*.ipynb", "results/*/*", "keys/*/papers/*"
     before = [contents(course, pattern) for pattern in patterns]
+    # Those releases took work with no time to be on time. Now the instructor must say so.
+    assert shardgrade(course, "decide", "15", "cy", "--on-time") == 0
     assert shardgrade(course, "export") == 0
     assert [contents(course, pattern) for pattern in patterns] == before
     assert "Nearly." in (course / f"feedback/bo/{FIFTEEN}/{FIFTEEN}.html").read_text()
@@ -103,7 +109,7 @@ def test_an_old_exam_keeps_its_papers_and_is_graded_against_its_key(tmp_path, ca
     assert "2 of 2 points" in capsys.readouterr().out
 
 
-def test_an_old_working_folder_runs_and_can_be_updated(tmp_path):
+def test_an_old_working_folder_runs_and_can_be_updated(tmp_path, grader):
     path = fixture_folder("working_folder_80535e9", tmp_path) / f"{FIFTEEN}.ipynb"
     notebook, folder = json.loads(path.read_bytes()), Folder(tmp_path)
     cell(notebook, "my_layout")["source"] = MY_LAYOUT
@@ -115,12 +121,11 @@ def test_an_old_working_folder_runs_and_can_be_updated(tmp_path):
     updated = tmp_path / links.find(folder, path.name, start_page.UPDATE).path
     for runnable in path, updated:
         assert as_in_a_kernel(json.loads(runnable.read_bytes()), "my_layout")().pp == 4
-    with Grader() as grader:
-        graded = grader.grade(submission.read(elsewhere, released_lessons()), only="my_layout")
+    graded = grader.grade(submission.read(elsewhere, released_lessons()), only="my_layout")
     assert graded.score >= 1, graded
 
 
-def test_an_answer_may_use_an_import_that_only_its_own_set_up_cell_has(tmp_path):
+def test_an_answer_may_use_an_import_that_only_its_own_set_up_cell_has(tmp_path, grader):
     """Earlier releases imported `time` in this lesson, for example."""
     notebook = solved("02_data_parallel")
     setup, answer = next(filter(markup.is_setup, notebook["cells"])), cell(notebook, "epoch_shard")
@@ -128,6 +133,5 @@ def test_an_answer_may_use_an_import_that_only_its_own_set_up_cell_has(tmp_path)
     setup["source"] = f"import time\n{markup.source(setup)}"
     answer["source"] = markup.source(answer).replace("### BEGIN SOLUTION", "time.time()")
     saved = submission.read(save(tmp_path / "work.ipynb", notebook), released_lessons())
-    with Grader() as grader:
-        graded = grader.grade(saved, secret=1, only="epoch_shard")
+    graded = grader.grade(saved, secret=1, only="epoch_shard")
     assert graded.score == graded.max_score and graded.repairs[1:] == []

@@ -11,7 +11,7 @@ import torch
 from shardgrade import check, markup, submission, trial
 from shardgrade.catalogue import find
 from shardgrade.exercise import Exercise, Own, expect
-from shardgrade.grading import Grader, released_lessons
+from shardgrade.grading import released_lessons
 from shardlab.ranks.packing import pack
 from tests.answers import as_in_a_kernel, solved, wrong
 
@@ -107,12 +107,6 @@ EXERCISES = [
     for lesson, notebook in released_lessons().items()
     for test in filter(markup.is_test, notebook["cells"])
 ]
-
-
-@pytest.fixture(scope="module")
-def grader():
-    with Grader() as grader:
-        yield grader
 
 
 @pytest.mark.parametrize("variant", LAZY, ids=lambda variant: variant.title)

@@ -8,7 +8,7 @@ import pytest
 
 from shardgrade import cli, markup, program, submission
 from shardgrade.catalogue import find
-from shardgrade.grading import Grader, released_lessons
+from shardgrade.grading import released_lessons
 from tests.autograder import FULL, LESSON, UNSAFE, blank, cell, code, save, work
 
 ONLY = {"ring_shift": 0, "running_total": 4, "swap_edges": 0}
@@ -94,12 +94,6 @@ DAMAGE = [
     timed_answer,
     metadata_stripped,
 ]
-
-
-@pytest.fixture(scope="module")
-def grader():
-    with Grader() as grader:
-        yield grader
 
 
 @pytest.fixture

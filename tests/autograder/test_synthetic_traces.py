@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import shardlab
-from shardgrade.exercises import synthetic_traces
+from shardgrade.exercises.synthetic_traces import Collective, ProfiledJob, dumps_of
 from shardlab.errors import InputError
 from shardlab.trace import span
 from shardlab.trace.evidence import as_profile, flight_recorder
@@ -29,30 +29,19 @@ def leave_evidence(folder):
 def test_they_have_torchs_fields_and_names(tmp_path):
     run = shardlab.launch(leave_evidence, tmp_path, ranks=2, backend="gloo", referee=False)
     (dump, profile), rng = run.results[0], random.Random(0)
-    programs = dict.fromkeys([0, 1], [synthetic_traces.Collective("1", 1, "all_reduce", 64)])
-    (ours,), real = (
-        synthetic_traces.dumps_of(programs, {"1": [0, 1]}, "gloo", rng)[0]["entries"],
-        dump["entries"][-2],
-    )
+    programs = dict.fromkeys([0, 1], [Collective("1", 1, "all_reduce", 64)])
+    (ours,) = dumps_of(programs, {"1": [0, 1]}, "gloo", rng)[0]["entries"]
+    real = dump["entries"][-2]
     assert set(ours) == set(real)
-    circumstances = {
-        "record_id",
-        "thread_name",
-        "thread_id",
-        "time_created_ns",
-        "timeout_ms",
-        "frames",
-    }
-    assert [name for name in set(ours) - circumstances if ours[name] != real[name]] == []
+    varying = {"record_id", "thread_name", "thread_id", "time_created_ns", "timeout_ms", "frames"}
+    assert [name for name in set(ours) - varying if ours[name] != real[name]] == []
 
     def kinds(profile):
         return {
             (e["ph"], e.get("cat"), e["name"].partition("#")[0]) for e in profile["traceEvents"]
         }
 
-    assert kinds(synthetic_traces.ProfiledJob(2, 2, False, 1000, 0.1).profiles(2, rng)[0]) <= kinds(
-        profile
-    )
+    assert kinds(ProfiledJob(2, 2, False, 1000, 0.1).profiles(2, rng)[0]) <= kinds(profile)
 
 
 def half_hidden():

@@ -10,7 +10,7 @@ from shardgrade import check, submission
 from shardgrade.classroom import results
 from shardgrade.classroom.opening import open_course
 from shardgrade.exercise import Exercise, expect
-from shardgrade.grading import Grader, released_lessons
+from shardgrade.grading import released_lessons
 from shardlab.ranks import causes
 from tests.autograder import LESSON, save, work
 from tests.autograder.classroom import answered, exported, hand_in, shardgrade
@@ -34,11 +34,10 @@ def test_the_criteria_after_an_exception_are_judged_though_it_reads_as_a_time_li
     assert [verdict.mark for verdict in report.verdicts] == ["FAIL", "ok"]
 
 
-def test_only_a_stub_counts_as_not_attempted(tmp_path):
+def test_only_a_stub_counts_as_not_attempted(tmp_path, grader):
     broken = "def ring_shift(tensor, x=int('not attempted')): pass"
     path = save(tmp_path / "work.ipynb", work(only=[], ring_shift=broken))
-    with Grader() as grader:
-        reports = grader.grade(submission.read(path, released_lessons())).reports
+    reports = grader.grade(submission.read(path, released_lessons())).reports
     assert "not attempted" in str(reports["ring_shift"])
     assert [report.not_attempted for report in reports.values()] == [False, True, True]
 

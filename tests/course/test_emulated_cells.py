@@ -93,7 +93,7 @@ def test_w_fills_the_bubble_within_the_memory_of_1f1b():
     assert split.peak_bytes == pytest.approx(plain.peak_bytes, rel=0.1)
 
 
-def test_a_second_node_helps_tensor_parallelism_only_with_eight_cards():
+def test_a_second_node_helps_tensor_parallelism_only_with_eight_nics():
     node, eight_cards, one_card = shown("10_tensor_parallel").values()
     assert 1.4 < node.seconds / eight_cards.seconds < 1.8
     assert 0.5 < node.seconds / one_card.seconds < 0.8
@@ -117,7 +117,7 @@ def test_the_ring_hides_the_same_bytes_only_behind_long_shards():
     assert waiting(short) > 0.5 and waiting(long) < 0.01
 
 
-def test_stage_1_saves_memory_for_free_and_stage_3_pays_in_passes():
+def test_stage_1_saves_memory_for_free_and_stage_3_pays_in_bytes():
     plain, first, third = shown("14_zero").values()
     assert plain.peak_bytes > 20 * GB and 10 * GB < first.peak_bytes < 14 * GB
     assert third.peak_bytes < first.peak_bytes / 4
@@ -149,7 +149,7 @@ def test_a_slow_network_needs_many_tokens_or_hsdp():
     assert large.step.peak_memory[0] > 3 * hybrid.step.peak_memory[0]
 
 
-def test_a_product_in_pieces_saves_a_third_and_a_pair_nearly_half():
+def test_collective_matmul_saves_a_third_and_a_pair_nearly_half():
     plain, pieces = after_the_cell("18_overlap", which="emulated-product")["runs"].values()
     assert pieces.seconds / plain.seconds == pytest.approx(2 / 3, abs=0.05)
     alone, paired = shown("18_overlap").values()
@@ -162,7 +162,7 @@ def test_a_slow_loader_looks_like_a_slow_network_and_is_found():
     assert (healthy[1], slow[1]) == (None, 5)
 
 
-def test_owners_divide_muons_products_and_not_its_bytes():
+def test_owners_divide_muons_matmuls_and_not_its_bytes():
     everywhere, owned = shown("20_beyond_adam").values()
     assert 4.5 < everywhere.seconds / owned.seconds < 6.5
     assert sum(owned.step.bytes_sent) == pytest.approx(sum(everywhere.step.bytes_sent), rel=0.01)

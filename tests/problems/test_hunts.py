@@ -43,7 +43,7 @@ def test_the_program_passes_and_each_fault_fails_in_a_way_of_its_own(hunt):
 
 @pytest.mark.slow
 @each_hunt
-def test_over_200_seeds_every_planted_fault_is_caught_and_the_worked_mend_passes(hunt):
+def test_over_200_seeds_every_planted_fault_is_caught_and_the_worked_fix_passes(hunt):
     seeds_of = defaultdict(list)  # those that draw one program share a launch, each with its inputs
     for seed in range(200):
         problem = hunt.family.draw(seed)
@@ -60,7 +60,7 @@ def test_over_200_seeds_every_planted_fault_is_caught_and_the_worked_mend_passes
         assert not any(outcomes(hunt, hunt.source(setting), setting, seeds))
 
 
-def test_a_mend_that_brings_in_another_known_fault_is_told_which():
+def test_a_fix_that_brings_in_another_known_fault_is_told_which():
     hunt = families.hunt_of("split_mlp")
     problem = hunt.family.draw(0)
     for pitfall in hunt.pitfalls:
@@ -70,7 +70,7 @@ def test_a_mend_that_brings_in_another_known_fault_is_told_which():
     assert unknown.score == 0 and "just as" not in str(unknown)
 
 
-def test_a_classmates_mended_program_fails_if_their_setting_is_another():
+def test_a_classmates_fixed_program_fails_if_their_setting_is_another():
     hunt = families.hunt_of("split_mlp")
     problem = hunt.family.draw(0)
     other = next(setting for setting in hunt.settings if setting != problem.setting)

@@ -81,7 +81,7 @@ def test_a_restart_forgets_no_problem_and_another_notebook_starts_afresh(opened,
     assert capsys.readouterr().out.count("Try it first") == 3
 
 
-def test_an_untouched_program_shows_how_it_fails_and_a_mended_one_passes(opened):
+def test_an_untouched_program_shows_how_it_fails_and_a_fixed_one_passes(opened):
     names, (*_, problem) = opened
     untouched = names["check"]("practice_3", names["practice_3"])
     assert untouched.score == 0 and "expected" in str(untouched) and "just as" not in str(untouched)

@@ -400,7 +400,7 @@ def test_every_link_opens_on_the_hub(hub, tmp_path):
         lab.follow("Glossary", to="glossary.md")
 
 
-def test_a_student_gets_only_their_own_paper_and_sits_it(hub, tmp_path):
+def test_a_student_gets_only_their_own_paper_and_answers_it(hub, tmp_path):
     from playwright.sync_api import expect
 
     with chromium() as browser:
