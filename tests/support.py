@@ -22,6 +22,12 @@ needs_torchscript = pytest.mark.skipif(
 )
 
 
+def mostly_extended(cases, quick=1):
+    """Parameters of a test, of which `make test` runs only the first `quick`."""
+    rows = [case if isinstance(case, tuple) else (case,) for case in cases[quick:]]
+    return [*cases[:quick], *(pytest.param(*row, marks=pytest.mark.extended) for row in rows)]
+
+
 def shared(name):
     """A file of public data that is kept beside the project. Skips the test where it is absent."""
     path = ROOT.parent / "shared" / "data" / name

@@ -138,6 +138,7 @@ def test_an_assistant_replays_a_hidden_failure(graded, capsys):
 
 
 @needs_sandbox
+@pytest.mark.extended
 def test_marks_by_hand_survive_a_fix_a_regrade_and_an_extension(graded):
     mark(graded, "ada", 1.5, comment="Nearly.")
     source = nbformat.read(path := graded / "source" / LESSON / f"{LESSON}.ipynb", 4)
@@ -165,6 +166,7 @@ def test_a_fix_that_does_not_build_leaves_the_release(course, capsys):
 
 
 @needs_sandbox
+@pytest.mark.extended
 def test_a_file_that_turns_bad_loses_its_old_score(graded):
     for path in (graded / "submitted" / "ada" / LESSON).glob("*(1).ipynb"):
         path.write_text("")
@@ -191,6 +193,7 @@ def test_the_version_of_the_code_covers_both_packages(package, tmp_path, monkeyp
 
 
 @needs_sandbox
+@pytest.mark.extended
 def test_marks_outlive_an_upgrade_until_they_are_regraded(graded, monkeypatch):
     whose, before = (open_course(graded), LESSON, "di"), exported(graded)
     old = results.stored(*whose)
@@ -215,6 +218,7 @@ def test_a_result_that_does_not_name_its_code_is_still_current(tmp_path):
 
 
 @needs_sandbox
+@pytest.mark.extended
 def test_a_damaged_result_is_ungraded_and_a_lost_secret_is_named(graded, capsys):
     (graded / "results" / "ada" / f"{LESSON}.json").write_text('{"key": ')
     assert exported(graded)["ada"]["status"] == "not graded yet"

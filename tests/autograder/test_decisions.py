@@ -44,6 +44,7 @@ def test_of_two_notebooks_that_are_as_complete_and_as_new_the_instructor_chooses
     assert chosen == {("2", "graded"), ("5", "graded")}
 
 
+@pytest.mark.extended
 def test_nbgraders_export_leaves_a_mark_empty_while_its_time_is_unknown(small):
     def score():
         assert nbgrader(small, "export").returncode == 0

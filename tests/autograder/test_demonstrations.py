@@ -9,6 +9,7 @@ from nbclient import NotebookClient
 
 from shardgrade import markup, submission
 from tests.autograder import LESSON, blank, cell, code, save, work
+from tests.support import mostly_extended
 
 DEMONSTRATION = "ranks = 4"
 RIGHT = markup.source(cell(work(), "ring_shift"))
@@ -21,6 +22,14 @@ def ring_shift(tensor%s):
         request.wait()
     return received
 """
+
+
+CASES = [
+    (FORGETS % "", True, 0),
+    (FORGETS % "", False, 0),
+    (FORGETS % ", ranks=ranks", True, 0),
+    ("ranks = 'of my own'\n" + RIGHT, True, 5),
+]
 
 
 def lesson_with(answer):
@@ -37,12 +46,7 @@ def lesson_with(answer):
 
 @pytest.mark.parametrize(
     ("answer", "was_run", "points"),
-    [
-        (FORGETS % "", True, 0),
-        (FORGETS % "", False, 0),
-        (FORGETS % ", ranks=ranks", True, 0),
-        ("ranks = 'of my own'\n" + RIGHT, True, 5),
-    ],
+    mostly_extended(CASES),
     ids=["picks it up", "demonstration not run", "as a default", "has its own"],
 )
 def test_the_notebook_and_the_class_name_the_variable_and_agree(

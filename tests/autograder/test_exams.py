@@ -253,6 +253,7 @@ def test_an_exam_is_imported_graded_late_and_exported_as_a_lesson_is(course, tmp
 
 
 @needs_sandbox
+@pytest.mark.extended
 def test_a_doubtful_reading_or_unit_waits_for_the_instructor(course, tmp_path):
     def answer(login):
         return paper(course, login).problems["midterm_1"].answer

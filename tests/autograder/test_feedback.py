@@ -11,7 +11,7 @@ from shardgrade.grading import released_lessons
 from shardlab.ranks.packing import register_cell
 from tests.answers import as_in_a_kernel, right, solved
 from tests.autograder import cell
-from tests.support import needs_torchscript
+from tests.support import mostly_extended, needs_torchscript
 
 HELPERS = """\
 import torch, torch.distributed as dist, warnings
@@ -40,6 +40,7 @@ def test_a_hang_in_a_given_helper_quotes_the_line_that_called_it():
     assert re.search(r"cell 1, line 3 +dist.send.*\n +called at +cell 2, line 2 +pass_on", report)
 
 
+@pytest.mark.extended
 def test_a_loop_in_a_given_helper_quotes_the_line_that_called_it(monkeypatch):
     monkeypatch.setattr(find("ring_shift"), "seconds", 2)
     report = report_on("def ring_shift(tensor):\n    count_for_ever()")
@@ -76,18 +77,17 @@ MERGE = "def merge("
 STYLES = [
     ("03", right("Recompute", "once", edit=("    @staticmethod\n    def backward", ONCE))),
     ("12", right("merge", "compiled", edit=(MERGE, f"@torch.compile(fullgraph=True)\n{MERGE}"))),
-    pytest.param(
-        "12",
-        right(
-            "merge", "scripted", edit=[(MERGE, f"@torch.jit.script\n{MERGE}"), ("m(0)", "m(0.0)")]
-        ),
-        marks=needs_torchscript,
-    ),
     ("00", right("ring_shift", "compiled", edit=("def ring", "@torch.compile\ndef ring"))),
 ]
+SCRIPT = [(MERGE, f"@torch.jit.script\n{MERGE}"), ("m(0)", "m(0.0)")]
+SCRIPTED = pytest.param("12", right("merge", "scripted", edit=SCRIPT), marks=needs_torchscript)
 
 
-@pytest.mark.parametrize(("number", "variant"), STYLES, ids=lambda v: getattr(v, "title", v))
+@pytest.mark.parametrize(
+    ("number", "variant"),
+    [*mostly_extended(STYLES), SCRIPTED],
+    ids=lambda v: getattr(v, "title", v),
+)
 def test_a_decorated_answer_gets_full_marks_in_notebook_and_class(
     number, variant, tmp_path, grader
 ):

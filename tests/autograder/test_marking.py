@@ -150,6 +150,7 @@ def test_what_sudo_makes_goes_to_the_instructor(tmp_path, monkeypatch):
 
 
 @needs_sandbox
+@pytest.mark.extended
 def test_a_killed_rank_is_tried_again_and_then_waits_for_a_person(course):
     kills = "import os\ndef ring_shift(tensor): os.kill(os.getpid(), 9)"
     deep = "def running_total(tensor):\n    if 0: pass\n" + "    elif 0: pass\n" * 200
@@ -194,6 +195,7 @@ def test_a_local_check_applies_to_everyone_and_its_bug_to_nobody(line, score, co
         ("bwrap: No permissions to create new namespace", "seccomp=unconfined"),
     ],
 )
+@pytest.mark.extended
 def test_a_refused_sandbox_is_given_its_fix(said, cure, course, monkeypatch, capsys):
     hand_in(course, "ada", work())
     monkeypatch.setattr(sandbox.shutil, "which", lambda name: name)

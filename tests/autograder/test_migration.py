@@ -22,7 +22,7 @@ from tests.autograder.classroom import (
     shardgrade,
 )
 from tests.fixtures.make_courses import MY_LAYOUT
-from tests.support import fixture_folder
+from tests.support import fixture_folder, mostly_extended
 
 FIFTEEN, OLD_IMPORT = "15_all_together", b"from shardlab.train.planner import"
 
@@ -83,7 +83,7 @@ def test_the_first_releases_lesson_15_is_rewritten_and_its_originals_are_kept(tm
 
 
 @needs_sandbox
-@pytest.mark.parametrize("version", [1, pytest.param(2, marks=pytest.mark.extended)])
+@pytest.mark.parametrize("version", mostly_extended([1, 2]))
 def test_old_and_new_submissions_of_an_old_notebook_are_graded(version, tmp_path):
     course = old_course(version, tmp_path)
     notebook = json.loads((course / f"submitted/ada/{FIFTEEN}/{FIFTEEN}.ipynb").read_bytes())
@@ -129,7 +129,7 @@ def test_an_answer_may_use_an_import_that_only_its_own_set_up_cell_has(tmp_path,
     """Earlier releases imported `time` in this lesson, for example."""
     notebook = solved("02_data_parallel")
     setup, answer = next(filter(markup.is_setup, notebook["cells"])), cell(notebook, "epoch_shard")
-    assert "import time" not in markup.source(setup)
+    assert "import time" not in markup.source(setup).splitlines()
     setup["source"] = f"import time\n{markup.source(setup)}"
     answer["source"] = markup.source(answer).replace("### BEGIN SOLUTION", "time.time()")
     saved = submission.read(save(tmp_path / "work.ipynb", notebook), released_lessons())

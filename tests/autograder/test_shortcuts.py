@@ -14,6 +14,7 @@ from shardgrade.exercise import Exercise, Own, expect
 from shardgrade.grading import released_lessons
 from shardlab.ranks.packing import pack
 from tests.answers import as_in_a_kernel, solved, wrong
+from tests.support import mostly_extended
 
 LAZY = [
     wrong(
@@ -109,7 +110,9 @@ EXERCISES = [
 ]
 
 
-@pytest.mark.parametrize("variant", LAZY, ids=lambda variant: variant.title)
+@pytest.mark.parametrize(
+    "variant", mostly_extended(LAZY, quick=3), ids=lambda variant: variant.title
+)
 def test_a_shortcut_is_named_in_the_notebook_and_in_the_class(variant, grader, tmp_path):
     name = variant.exercise
     notebook = solved(lesson := find(name).lesson, variant)

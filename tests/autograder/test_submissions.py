@@ -10,6 +10,7 @@ from shardgrade import cli, markup, program, submission
 from shardgrade.catalogue import find
 from shardgrade.grading import released_lessons
 from tests.autograder import FULL, LESSON, UNSAFE, blank, cell, code, save, work
+from tests.support import mostly_extended
 
 ONLY = {"ring_shift": 0, "running_total": 4, "swap_edges": 0}
 
@@ -108,7 +109,9 @@ def grade(grader, tmp_path):
     return grade
 
 
-@pytest.mark.parametrize("damage", [*DAMAGE, huge_output], ids=lambda damage: damage.__name__)
+@pytest.mark.parametrize(
+    "damage", mostly_extended([*DAMAGE, huge_output], quick=3), ids=lambda damage: damage.__name__
+)
 def test_damage_costs_nothing(damage, grade):
     damage(notebook := work(only=["running_total"]))
     scores, graded = grade(notebook)
@@ -117,7 +120,7 @@ def test_damage_costs_nothing(damage, grade):
         assert any("running_total" in repair for repair in graded.repairs)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", mostly_extended(range(6)))
 def test_random_damage_costs_nothing(seed, grade):
     rng, notebook = random.Random(seed), work(UNSAFE, only=["ring_shift", "running_total"])
     for damage in sorted(rng.sample(DAMAGE, 4), key=DAMAGE.index):
@@ -152,6 +155,7 @@ def test_a_broken_answer_costs_only_its_own_exercise(source, says, grade, monkey
     assert scores == ONLY and says in str(graded.reports["ring_shift"])
 
 
+@pytest.mark.extended
 def test_a_statement_that_an_answer_seems_to_need_may_hang_or_crash(grade, monkeypatch):
     monkeypatch.setattr(program, "SECONDS", 3)
     notebook = work(only=["running_total"])

@@ -47,6 +47,7 @@ from tests.autograder.classroom import (
     shardgrade,
     submit,
 )
+from tests.support import mostly_extended
 
 START, EXAM = datetime(2027, 2, 1), "quiz"
 STUDENTS = st.sampled_from(["ada", "bo"])
@@ -445,7 +446,9 @@ class Term(RuleBasedStateMachine):
             self.patch.undo()
 
 
-@pytest.mark.parametrize("terms", [3, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "terms", [*mostly_extended([1, 3]), pytest.param(40, marks=pytest.mark.slow)]
+)
 def test_marks_follow_the_facts_whatever_the_order_of_events(terms, small):
     assert shardgrade(small, "exam", EXAM, "--lessons", "16") == 0
     brief = settings(

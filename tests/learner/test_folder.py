@@ -20,7 +20,7 @@ from shardlab.notebook import lessons, reference
 from tests.answers import as_in_a_kernel, solved
 from tests.autograder import LESSON, UNSAFE, cell, save, work
 from tests.autograder.classroom import answered, reword
-from tests.support import RELEASED_LESSONS, fixture_folder, released
+from tests.support import RELEASED_LESSONS, fixture_folder, mostly_extended, released
 
 
 @pytest.fixture
@@ -148,7 +148,7 @@ def test_an_older_copy_is_named_and_on_request_carried_over_beside_itself(tmp_pa
     ]
 
 
-@pytest.mark.parametrize(("commit", "lesson"), RELEASED_LESSONS)
+@pytest.mark.parametrize(("commit", "lesson"), mostly_extended(RELEASED_LESSONS, quick=2))
 def test_a_solved_copy_of_an_earlier_release_becomes_todays_lesson_with_its_answers(
     commit, lesson, tmp_path
 ):
