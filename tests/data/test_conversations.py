@@ -35,7 +35,7 @@ def written(path, records):
 
 def prepared(tmp_path, data, out="run", **settings):
     told = []
-    job = prepare(tmp_path / out, Layout(), data=data, tell=told.append, **settings)
+    job = prepare(tmp_path / out, Layout(), data=data, notify=told.append, **settings)
     return job, "\n".join(told)
 
 
@@ -131,7 +131,7 @@ TEMPLATES = {
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_every_answer_counts_whatever_the_template(name):
-    tokenizer, messages = Vocabulary(256).for_chat, turns("a", "a ", "b", "user")
+    tokenizer, messages = Vocabulary(256).chat_tokenizer, turns("a", "a ", "b", "user")
     tokenizer.chat_template, expected = TEMPLATES[name]
     ids, counts = encode_conversation(Conversation(messages, {}), tokenizer, Counter())
     assert ids.tolist() == tokenizer.apply_chat_template(messages)["input_ids"]

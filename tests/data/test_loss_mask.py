@@ -119,7 +119,7 @@ def test_parquet_gives_the_same_rows_as_json(tmp_path):
 
 def through(each_message, messages, **fields):
     """The text, the learned text and the changes, under a template with that loop body."""
-    tokenizer, changes = Vocabulary(256).for_chat, Counter()
+    tokenizer, changes = Vocabulary(256).chat_tokenizer, Counter()
     tokenizer.chat_template = (
         "{% for m in messages %}[{{ m.role }}]" + each_message + "|{% endfor %}"
         "{{ '[assistant]' if add_generation_prompt }}"

@@ -26,11 +26,11 @@ def read_text(path, notify=print, encoding=None):
     return read(path, RecordStats(), notify, encoding)
 
 
-def documents(path, content, tell=pytest.fail):
+def documents(path, content, notify=pytest.fail):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return "".join(piece if piece != END else "\0" for piece in read_text(path, tell)).split("\0")[
-        :-1
-    ]
+    return "".join(piece if piece != END else "\0" for piece in read_text(path, notify)).split(
+        "\0"
+    )[:-1]
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from shardlab.errors import InputError
-from shardlab.model import GPT, Block, Config, on_meta, save_gpt2, save_model, with_context
+from shardlab.model import GPT, Block, Config, on_meta, save_gpt2, save_model
+from shardlab.parallel.engine.layer_context import call_with_context
 
 LLAMA = Config(
     vocab=50,
@@ -61,8 +62,8 @@ def test_a_layer_gets_only_the_context_that_it_asks_for():
             return documents
 
     x = torch.zeros(())
-    assert with_context(Old(LLAMA), x, positions=x) == 1
-    assert with_context(Curious(), x, positions=x, documents=x + 7) == 7
+    assert call_with_context(Old(LLAMA), x, positions=x) == 1
+    assert call_with_context(Curious(), x, positions=x, documents=x + 7) == 7
 
 
 def test_the_head_stays_tied_on_leaving_meta():

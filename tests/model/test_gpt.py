@@ -170,7 +170,7 @@ def test_a_batch_depends_on_the_step_and_its_targets_are_the_next_tokens():
 
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float64, 1e-12), (torch.bfloat16, 0.04)])
 def test_rms_norm_is_torchs_and_saves_only_its_input_and_a_number_for_each_token(dtype, error):
-    from shardlab.model.norm import RMSNorm
+    from shardlab.model.kernels import RMSNorm
 
     x, grad, weight = torch.randn(3, 5, 16, dtype=dtype, generator=torch.Generator().manual_seed(0))
     found, saved = [], []

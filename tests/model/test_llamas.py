@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from shardlab.errors import InputError
 from shardlab.model import GPT, PRESETS, huggingface, load_model, positions_in, save_model
+from shardlab.model.hf_config import read_config
 from shardlab.trace import span
 from shardlab.train import Layout, Trainer
 from tests.support import refereed
@@ -135,7 +136,7 @@ def test_weights_stored_without_the_heads_prefix_are_found(tmp_path):
 )
 def test_no_rank_holds_the_whole_model_while_it_loads(layout, tmp_path):
     saved(tmp_path, "qwen3", num_hidden_layers=8, intermediate_size=200)
-    config = huggingface.read_config(tmp_path)
+    config = read_config(tmp_path)
 
     def load():
         with span("load"):

@@ -7,7 +7,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardlab.errors import InputError
 from shardlab.model import GPT, Block, Config, causal_attention
-from shardlab.parallel import ring
 from shardlab.parallel.context import (
     apply_context_parallel,
     cut_batch,
@@ -15,7 +14,7 @@ from shardlab.parallel.context import (
     ulysses_attention,
     zigzag,
 )
-from shardlab.parallel.engine import block_attention
+from shardlab.parallel.engine import block_attention, ring
 from shardlab.trace import span
 from tests.parallel.sliced import DENSE, SPARSE, worst_error
 from tests.support import refereed

@@ -9,9 +9,11 @@ from torch import nn
 
 from shardlab.errors import InputError
 from shardlab.parallel import muon, precision
-from shardlab.parallel.muon import ShardedMuon, choose_owners, cost, orthogonalize
+from shardlab.parallel.engine.matrix_owners import choose_owners, cost
+from shardlab.parallel.engine.sharding import shard
+from shardlab.parallel.muon import ShardedMuon, orthogonalize
 from shardlab.parallel.precision import MasterWeights
-from shardlab.parallel.shards import chunk_range, piece_of, shard
+from shardlab.parallel.shards import chunk_range, piece_of
 from shardlab.trace import live_bytes, span
 from tests.support import refereed
 

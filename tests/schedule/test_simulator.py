@@ -91,7 +91,9 @@ def test_zero_bubbles_published_rates_are_reproduced_to_four_decimals():
 
 def finishes_unbuffered(plan):
     """Replay NCCL at its strictest: one queue a rank, and a message needs both ends at the head."""
-    programs = [[x for t in turns for x in [*t.posts, *[None] * t.waits]] for turns in plan]
+    programs = [
+        [x for t in instructions for x in [*t.posts, *[None] * t.waits]] for instructions in plan
+    ]
     queues, credit = [[] for _ in plan], [0] * len(plan)
     moved = True
     while moved:
@@ -122,7 +124,7 @@ def test_planned_messages_need_no_buffering():
 
 def test_the_replay_catches_messages_that_cross():
     plan = plan_messages(generate("1f1b", 2, 3))
-    posts = [message for turn in plan[0] for message in turn.posts]
+    posts = [message for instruction in plan[0] for message in instruction.posts]
     plan[0] = [plan[0][0]._replace(posts=posts[::-1], waits=len(posts))]
     assert not finishes_unbuffered(plan)
 

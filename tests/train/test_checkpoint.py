@@ -2,8 +2,6 @@ import json
 import resource
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 from tokenizers import Tokenizer
 
 import shardlab
-from shardlab.data.corpus import byte_tokenizer
+from shardlab.data.vocabulary import byte_tokenizer
 from shardlab.errors import InputError
 from shardlab.model import GPT, Config, load_gpt2, save_gpt2
 from shardlab.train import Layout, Trainer, checkpoint
@@ -20,7 +18,7 @@ from shardlab.train.export import export
 from shardlab.train.job import RunFolder, prepare
 from shardlab.train.loop import train
 from tests.architectures import Stranger
-from tests.support import earlier_release, refereed
+from tests.support import ROOT, refereed
 
 CONFIG = Config(vocab=257, positions=16, layers=2, width=10, heads=2, experts=2)
 JOB = {"batch": 4, "seq": 8, "lr": 0.02, "warmup": 0}  # a constant rate, whatever `steps` is
@@ -207,15 +205,15 @@ def test_transformers_loads_the_export_and_generates(tmp_path, model, name, monk
         export(tmp_path / "run", folder)
 
 
-@pytest.mark.slow
-def test_a_checkpoint_of_the_first_release_resumes(tmp_path, model, unbroken):
-    command = [sys.executable, "-m", "shardlab", "train", "--out", tmp_path / "run"]
-    command += ["--model", model, "--steps=3", "--tp=2", "--sp"]
-    command += [f"--{flag}={value}" for flag, value in JOB.items()]
-    subprocess.run(command, env=earlier_release(tmp_path / "old"), cwd=tmp_path, check=True)
-    assert "shapes" not in (tmp_path / "run/checkpoints/step-000003/checkpoint.json").read_text()
-    run(tmp_path / "run", Layout(pp=2, dp=2, zero=3), resume=True, steps=8)
-    assert curve(tmp_path / "run") == pytest.approx(curve(unbroken), rel=1e-4)
+@pytest.mark.parametrize("release", ["80535e9", "ae51f5b"])
+def test_a_run_of_an_earlier_release_resumes_as_that_release_resumed_it(tmp_path, release):
+    runs = shutil.copytree(ROOT / "tests" / "fixtures" / "runs", tmp_path / "runs")
+    record = runs / release / "run.json"
+    record.write_text(record.read_text().replace("FOLDER", str(runs)))
+    run(runs / release, Layout(dp=2, zero=3), resume=True, steps=6)
+    found = curve(runs / release)
+    shutil.copy(runs / f"{release}.continued.jsonl", runs / release / "metrics.jsonl")
+    assert len(found) == 3 * 6 and found == pytest.approx(curve(runs / release), rel=1e-4)
 
 
 def test_another_architecture_resumes_in_another_layout_and_not_as_a_gpt(tmp_path):

@@ -152,7 +152,7 @@ def test_expert_parallelism_matches_one_process(layout):
 
 
 def orthogonalize_shards(trainer):
-    muon.orthogonalize_at_owners = lambda pieces, *_: [muon.orthogonalize(p) for p in pieces]
+    muon.apply_at_owners = lambda _, pieces, *__: [muon.orthogonalize(p) for p in pieces]
 
 
 def orthogonalize_before_summing(trainer):

@@ -7,9 +7,8 @@ import torch
 
 from shardlab.errors import InputError
 from shardlab.model import IGNORE, Config, token_loss
-from shardlab.parallel import ring
 from shardlab.parallel.context import apply_context_parallel, cut_batch
-from shardlab.parallel.engine import block_attention
+from shardlab.parallel.engine import block_attention, ring
 from shardlab.parallel.shards import piece_of
 from shardlab.trace import live_bytes, span
 from shardlab.train import Layout, Trainer, checkpoint

@@ -75,20 +75,10 @@ def several_axes(trial: Trial) -> None:
 # The check slices the model with these modules, so they must run. Data parallelism, ZeRO and the
 # trainer stay forbidden: summing the gradients is the exercise.
 _SLICING = [
-    "tensor",
-    "sequence",
-    "context",
-    "shards",
-    "engine.slicing",
-    "engine.block_attention",
-    "split_backward",
-    "engine.plans",
-    "engine.plan_checks",
-    "engine.plan_trial",
-    "engine.optimizer_guard",
-    "vocab_loss",
-    "partial",
-    "ring",
+    *("tensor", "sequence", "context", "ring", "shards", "partial", "vocab_loss", "split_backward"),
+    *("engine.plans", "engine.plan_checks", "engine.plan_trial", "engine.sharding", "engine.sizes"),
+    *("engine.tensor_layers", "engine.sequence_layers", "engine.context_layers", "engine.dropout"),
+    *("engine.ring", "engine.block_attention", "engine.optimizer_guard"),
 ]
 mesh_backward = Check(
     name="mesh_backward",

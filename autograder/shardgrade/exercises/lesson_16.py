@@ -23,7 +23,7 @@ from shardgrade.exercises.sliced import (
 from shardgrade.expect import Failure, expect, expect_close
 from shardgrade.trial import Own, RankGroup, Trial
 from shardlab.model import IGNORE
-from shardlab.parallel.engine.slicing import zigzag
+from shardlab.parallel.ring import zigzag
 from shardlab.trace import Trace, span
 
 LESSON = "16_llama"

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--precision",
         choices=list(DTYPES),
-        help="of the weights (default: the pretrained model's, or fp32)",
+        help="the weights' precision (default: the pretrained model's, or fp32)",
     )
 
 

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompt", required=True, metavar="TEXT", help="a question, or the start of a text")
     add("--length", type=int, default=100, metavar="N", help="the most new tokens (default: 100)")
     add("--temperature", type=float, default=0.0, metavar="X", help="default: 0, the likeliest")
-    add("--seed", type=int, default=0, metavar="N", help="of the draws, at a temperature above 0")
+    add("--seed", type=int, default=0, metavar="N", help="the seed, for a temperature above 0")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
 
 
@@ -22,6 +22,6 @@ def run(args: argparse.Namespace) -> None:
     options = {name: getattr(args, name) for name in ("length", "temperature", "seed", "raw")}
     print(
         sample(
-            args.source.expanduser(), args.prompt, tell=partial(print, file=sys.stderr), **options
+            args.source.expanduser(), args.prompt, notify=partial(print, file=sys.stderr), **options
         )
     )

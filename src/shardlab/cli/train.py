@@ -1,7 +1,6 @@
 """`shardlab train`: checks the job, starts the ranks or is one of them, and shows the progress."""
 
 import argparse
-import json
 import os
 import secrets
 import signal
@@ -15,11 +14,11 @@ from tqdm import tqdm
 
 from shardlab import encoding
 from shardlab.cli import device_flags, emulating, tracing
-from shardlab.data.text import Tell
+from shardlab.encoding import Tell
 from shardlab.errors import InputError
 from shardlab.model import PRESETS
 from shardlab.parallel.precision import DTYPES
-from shardlab.ranks import RankError, Run, init, slurm, torchrun
+from shardlab.ranks import RankError, Run, init, send_message, slurm, torchrun
 from shardlab.ranks.devices import DeviceRequest, join
 from shardlab.ranks.elastic import Flags
 from shardlab.trace import stopwatch
@@ -28,7 +27,7 @@ from shardlab.train.job import Settings, TrainingJob, prepare
 from shardlab.train.layout import Layout
 from shardlab.train.loop import Summary, train
 from shardlab.train.optimizers import OPTIMIZERS
-from shardlab.train.room import NoRoom
+from shardlab.train.out_of_memory import OutOfMemory
 
 TORCHRUN_FLAGS = (
     "--nnodes",
@@ -42,8 +41,6 @@ TORCHRUN_FLAGS = (
     "--master-port",
     "--local-addr",
 )
-_ROW = "metrics "  # marks the lines by which rank 0 tells its launcher of each step
-_NO_ROOM = "no room "  # and by which any rank tells it that it is out of memory
 
 
 def _balance(text: str) -> tuple[int, ...]:
@@ -84,14 +81,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "text, conversations or tokens (default: Python's reference)",
         nargs="+",
     )
-    add("--encoding", str, "NAME", f"of those files, {encoding.HELP}")
+    add("--encoding", str, "NAME", f"the encoding of those files, {encoding.HELP}")
     add("--steps", int, "N", "train up to this step")
     add("--epochs", float, "N", "in place of --steps: read the data this many times")
     add("--batch", int, "B", "sequences in the global batch")
     add("--seq", int, "S", "tokens in a sequence; for conversations, enough for the longest")
-    add("--mask-documents", bool, None, "pack rows, and let no token attend to another document")
+    add(
+        "--mask-documents",
+        bool,
+        None,
+        "pack sequences, and let no token attend to another document",
+    )
     add("--eval-every", int, "N", "steps between evaluations, on --eval-data or documents held out")
-    add("--eval-data", str, "FILE", "to evaluate on, in any form that --data takes", nargs="+")
+    add("--eval-data", str, "FILE", "evaluation data, in any form that --data takes", nargs="+")
     add(
         "--optimizer",
         str,
@@ -106,20 +108,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "steps of warm-up, then cosine decay; 0 for a constant rate (default: 0 for a preset, "
         "otherwise 5%% of the steps)",
     )
-    add("--weight-decay", float, "X", "of the matrices")
+    add("--weight-decay", float, "X", "weight decay of the matrices")
     add("--clip", float, "X", "the largest gradient norm; 0 for no limit")
-    add("--seed", int, "N", "of the weights and of the order of the data")
+    add("--seed", int, "N", "the seed of the weights and of the data order")
     add("--precision", str, None, "16 bits come with fp32 master weights", choices=list(DTYPES))
     add("--save-every", int, "N", "steps between checkpoints; the last step is always saved")
     add("--save-minutes", float, "X", "the longest time between checkpoints; 0 for no limit")
-    add("--resume", bool, None, "go on from the checkpoint in --out, in any layout")
+    add("--resume", bool, None, "continue from the checkpoint in --out, in any layout")
 
     add = section("the layout, on pp × dp × cp × tp ranks", Layout())
     add("--pp", int, "N", "pipeline ranks")
     add("--schedule", str, "NAME|FILE.csv", "any that `shardlab schedule` takes")
-    add("--chunks", int, "V", "stages a rank, for the interleaved schedules")
-    add("--microbatches", int, "M", "of a data-parallel rank's sequences (default: one a pp rank)")
-    add("--balance", _balance, "4,3,3,4", "layers a stage, counting the embedding and the head")
+    add("--chunks", int, "V", "stages per rank, for the interleaved schedules")
+    add("--microbatches", int, "M", "microbatches per step (default: one per pp rank)")
+    add("--balance", _balance, "4,3,3,4", "layers per stage, counting the embedding and the head")
     add("--recompute", bool, None, "run each block again in backward, to save activations")
     add("--dp", int, "N", "data-parallel ranks")
     add("--zero", int, "0..3", "ZeRO's stage, over the dp × cp ranks")
@@ -128,7 +130,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tp", int, "N", "tensor-parallel ranks")
     add("--sp", bool, None, "sequence parallelism among the tp ranks")
     add("--cp", int, "N", "context-parallel ranks")
-    add("--ep", int, "N", "share the experts among this many of the dp ranks")
+    add("--ep", int, "N", "shard the experts over this many of the dp ranks")
 
     emulating.add(device_flags.add(parser))
     tracing.add(parser.add_argument_group("where the time goes"))
@@ -168,12 +170,17 @@ def run(args: argparse.Namespace) -> int:
             "--trace needs all ranks on one node, started by this command: run it without "
             "torchrun in front, and with --nnodes 1."
         )
-    speaks = not is_rank or os.environ["RANK"] == "0"
-    tell: Tell = print if speaks else lambda _: None
+    is_rank_0 = not is_rank or os.environ["RANK"] == "0"
+    notify: Tell = print if is_rank_0 else lambda _: None
     job = prepare(
-        args.out, layout, resume=bool(args.resume), epochs=args.epochs, tell=tell, **given(Settings)
+        args.out,
+        layout,
+        resume=bool(args.resume),
+        epochs=args.epochs,
+        notify=notify,
+        **given(Settings),
     )
-    tell(
+    notify(
         f"{job.settings.model}: {job.config.parameters:,} parameters, {job.corpus.tokens:,} tokens "
         f"of text; {layout}"
     )
@@ -189,29 +196,31 @@ def run(args: argparse.Namespace) -> int:
                 summary = launched.results[0]
         except RankError as error:
             tracing.write(error.trace, args.trace)
-            if progress.no_room:
-                raise NoRoom(progress.no_room) from error
-            print(f"{error}\nAdd --resume to go on from the last checkpoint.", file=sys.stderr)
+            if progress.out_of_memory:
+                raise OutOfMemory(progress.out_of_memory) from error
+            print(f"{error}\nAdd --resume to continue from the last checkpoint.", file=sys.stderr)
             return 1
     if progress.bar is not None:
-        _conclude(job, summary)
-    elif speaks and summary.tokens_per_second is None:
-        print(f"{job.folder.path} is at step {job.settings.steps} already; raise --steps to go on.")
+        _print_summary(job, summary)
+    elif is_rank_0 and summary.tokens_per_second is None:
+        print(
+            f"{job.folder.path} is at step {job.settings.steps} already; raise --steps to continue."
+        )
     if args.trace:
         print(stopwatch.table(launched.times))
         tracing.write(launched.trace, args.trace, launched.trace_is_cut)
     if summary.stopped_by:
-        tell(f"Stopped by {signal.Signals(summary.stopped_by).name}. Add --resume to go on.")
+        notify(f"Stopped by {signal.Signals(summary.stopped_by).name}. Add --resume to continue.")
     return summary.stopped_by and 128 + summary.stopped_by
 
 
 class _Progress:
-    """A bar that appears with the first step, in the one process that hears of the steps."""
+    """A bar that appears with the first step, in the process that receives the metrics."""
 
     def __init__(self, job: TrainingJob) -> None:
         self.steps = job.settings.steps
         self.bar: tqdm | None = None
-        self.no_room = ""
+        self.out_of_memory = ""
 
     def __enter__(self) -> "_Progress":
         return self
@@ -233,13 +242,12 @@ class _Progress:
             self.bar.set_postfix_str(status, refresh=False)
             self.bar.update()
 
-    def line(self, rank: int, text: str) -> None:
-        if text.startswith(_ROW):
-            self.step(json.loads(text.removeprefix(_ROW)))
-        elif text.startswith(_NO_ROOM):
-            self.no_room = text.removeprefix(_NO_ROOM)
+    def on_message(self, _rank: int, message: dict) -> None:
+        """Rank 0 sends each step's metrics, and any rank may report that it is out of memory."""
+        if "metrics" in message:
+            self.step(message["metrics"])
         else:
-            tqdm.write(f"[rank {rank}] {text}")
+            self.out_of_memory = message["out_of_memory"]
 
 
 def _train_here(
@@ -250,7 +258,7 @@ def _train_here(
         summary = train(job, device, report)
     except InputError as error:
         # Every rank raises these. After an error of one rank's own, NCCL could hang here.
-        if dist.get_world_size() == 1 or not isinstance(error, NoRoom):
+        if dist.get_world_size() == 1 or not isinstance(error, OutOfMemory):
             dist.destroy_process_group()
         raise
     dist.destroy_process_group()
@@ -279,7 +287,8 @@ def _train_under_torchrun(
                 replace(job, stop_file=stop_file),
                 ranks=job.layout.ranks,
                 flags=flags,
-                on_output=progress.line,
+                on_output=lambda rank, line: tqdm.write(f"[rank {rank}] {line}"),
+                on_message=progress.on_message,
                 backend=device_request.backend,
                 share_gpu=device_request.share_gpu,
                 referee=traced,
@@ -294,15 +303,17 @@ def _train_under_torchrun(
 
 def _rank(job: TrainingJob) -> Summary | InputError:
     try:
-        return train(job, init(), lambda row: print(_ROW + json.dumps(row), flush=True))
-    except NoRoom as error:  # the others may be waiting for this rank, so the run must be stopped
-        print(f"{_NO_ROOM}{error}", flush=True)
+        return train(job, init(), lambda row: send_message({"metrics": row}))
+    except (
+        OutOfMemory
+    ) as error:  # the others may be waiting for this rank, so the run must be stopped
+        send_message({"out_of_memory": str(error)})
         raise
     except InputError as error:  # every rank raises these together, and one line says it all
         return error
 
 
-def _conclude(job: TrainingJob, summary: Summary) -> None:
+def _print_summary(job: TrainingJob, summary: Summary) -> None:
     from shardlab.show.training import loss_plot
 
     def megabytes(sizes: list[int]) -> str:
@@ -322,9 +333,9 @@ def _conclude(job: TrainingJob, summary: Summary) -> None:
     print(
         f"loss           {losses[0]:.4f} to {losses[-1]:.4f} in {len(losses)} steps\n"
         f"{evaluation}"
-        f"speed          {summary.tokens_per_second:,.0f} tokens a second on "
+        f"speed          {summary.tokens_per_second:,.0f} tokens per second on "
         f"{job.layout.ranks} × {summary.device}{mfu}{shared}\n"
-        f"memory a rank  {megabytes(summary.state_bytes)} of weights and optimizer; at the peak, "
+        f"memory/rank    {megabytes(summary.state_bytes)} of weights and optimizer; at the peak, "
         f"{megabytes(summary.peak_bytes)} {peak}\n"
         f"metrics        {job.folder.metrics}\n"
         f"plot           {job.folder.plot}\n"

@@ -56,7 +56,10 @@ class Corpus:
         shape = (len(indices), self.seq)
         tokens, targets = np.zeros(shape, int), np.full(shape, IGNORE)
         documents = np.full(shape, -1)
-        stored, loss_mask = np.memmap(self.path, token_dtype(self.vocab), "r"), counts_of(self.path)
+        stored, loss_mask = (
+            np.memmap(self.path, token_dtype(self.vocab), "r"),
+            load_loss_mask(self.path),
+        )
         ends = document_ends(self.path, self.vocab)
         for row, index in enumerate(indices):
             if index < count:
@@ -116,7 +119,7 @@ class Conversations(Corpus):
         return np.concatenate([np.arange(start, stop) for start, stop in in_row])
 
 
-def counts_of(path: Path) -> np.ndarray | None:
+def load_loss_mask(path: Path) -> np.ndarray | None:
     """Return whether each token is in the loss. For plain text all are, and the result is None."""
     loss_mask = path.with_suffix(".counts")
     return (

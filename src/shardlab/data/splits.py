@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from shardlab.data.corpus import Conversations, Corpus, counts_of, document_ends
+from shardlab.data.corpus import Conversations, Corpus, document_ends, load_loss_mask
 from shardlab.encoding import Tell
 from shardlab.errors import InputError
 
@@ -14,20 +14,20 @@ EVAL_INTERVAL, MAX_EVAL_DOCUMENTS, MAX_EVAL_TOKENS = 20, 100, 100_000
 LONGEST_DEFAULT_SEQ = 1024
 
 
-def fitting_seq(path: Path, vocab: int, positions: int) -> int | None:
+def conversation_seq(path: Path, vocab: int, positions: int) -> int | None:
     """Return a sequence length that fits the longest conversation, or None for plain text."""
-    if counts_of(path) is None:
+    if load_loss_mask(path) is None:
         return None
     inputs = int(np.diff(document_ends(path, vocab), prepend=0).max()) - 1
     return min(inputs + -inputs % 32, LONGEST_DEFAULT_SEQ, positions)  # most layouts divide 32
 
 
-def corpora(
-    path: Path, vocab: int, seq: int, *, mask_documents: bool, hold_out: bool, tell: Tell
+def split_corpus(
+    path: Path, vocab: int, seq: int, *, mask_documents: bool, hold_out: bool, notify: Tell
 ) -> tuple[Corpus, Corpus | None]:
     """Return the training corpus, and the evaluation corpus if `hold_out` is set."""
-    split = _split_text if counts_of(path) is None else _split_conversations
-    return split(path, vocab, seq, mask_documents, hold_out, tell)
+    split = _split_text if load_loss_mask(path) is None else _split_conversations
+    return split(path, vocab, seq, mask_documents, hold_out, notify)
 
 
 def _eval_indices(documents: int) -> np.ndarray:
@@ -36,7 +36,7 @@ def _eval_indices(documents: int) -> np.ndarray:
 
 
 def _split_text(
-    path: Path, vocab: int, seq: int, mask_documents: bool, hold_out: bool, tell: Tell
+    path: Path, vocab: int, seq: int, mask_documents: bool, hold_out: bool, notify: Tell
 ) -> tuple[Corpus, Corpus | None]:
     if not hold_out:
         return Corpus(path, vocab, seq, mask_documents), None
@@ -50,7 +50,7 @@ def _split_text(
         held_out = [(total - size, total)]
     if size < 2:
         raise InputError(f"{total} tokens are too few to hold some out: give --eval-data")
-    tell(f"Held out for evaluation: {what}, {size:,} tokens.")
+    notify(f"Held out for evaluation: {what}, {size:,} tokens.")
     edges = [0, *(edge for span in held_out for edge in span), total]
     kept = tuple(zip(edges[::2], edges[1::2]))
     training = Corpus(path, vocab, seq, mask_documents, kept)
@@ -58,7 +58,7 @@ def _split_text(
 
 
 def _split_conversations(
-    path: Path, vocab: int, seq: int, mask_documents: bool, hold_out: bool, tell: Tell
+    path: Path, vocab: int, seq: int, mask_documents: bool, hold_out: bool, notify: Tell
 ) -> tuple[Corpus, Corpus | None]:
     def as_corpus(bounds: np.ndarray) -> Conversations:
         first_in_row = _pack(bounds, seq) if mask_documents else np.arange(len(bounds) + 1)
@@ -66,19 +66,19 @@ def _split_conversations(
             path, vocab, seq, mask_documents, bounds=bounds, first_in_row=first_in_row
         )
 
-    bounds = _truncate(path, vocab, seq, tell)
+    bounds = _truncate(path, vocab, seq, notify)
     if not hold_out:
         return as_corpus(bounds), None
     if len(bounds) < 2:
         raise InputError("one conversation is too few to hold some out: give --eval-data")
     held_out = _eval_indices(len(bounds))
-    tell(f"Held out for evaluation: {len(held_out)} of {len(bounds):,} conversations.")
+    notify(f"Held out for evaluation: {len(held_out)} of {len(bounds):,} conversations.")
     return as_corpus(np.delete(bounds, held_out, 0)), as_corpus(bounds[held_out])
 
 
-def _truncate(path: Path, vocab: int, seq: int, tell: Tell) -> np.ndarray:
+def _truncate(path: Path, vocab: int, seq: int, notify: Tell) -> np.ndarray:
     """Return each conversation's bounds at this length. Drop those that lose all their answers."""
-    ends, loss_mask = np.array(document_ends(path, vocab)), counts_of(path)
+    ends, loss_mask = np.array(document_ends(path, vocab)), load_loss_mask(path)
     assert loss_mask is not None
     starts = np.concatenate([[0], ends[:-1]])
     bounds = np.stack([starts, np.minimum(ends, starts + seq + 1)], axis=1)
@@ -90,7 +90,7 @@ def _truncate(path: Path, vocab: int, seq: int, tell: Tell) -> np.ndarray:
     notice = f"{len(long):,} of {len(bounds):,} conversations are cut short at --seq {seq}"
     if without_answer:
         notice += f", and {len(without_answer):,} of those are left out, as no answer is in them"
-    tell(f"{notice}; {enough}." if len(long) else f"{notice}.")
+    notify(f"{notice}; {enough}." if len(long) else f"{notice}.")
     return np.delete(bounds, np.array(without_answer, int), 0)
 
 

@@ -117,7 +117,7 @@ def store(path: Path, source: Source, notify: Tell) -> None:
             notify(f"The tokens are not kept for other runs: {cached.parent}: {error.strerror}.")
 
 
-def retell(path: Path, files: tuple[str, ...], notify: Tell) -> None:
+def repeat_notices(path: Path, files: tuple[str, ...], notify: Tell) -> None:
     """Repeat the notices that each file caused when these tokens were written."""
     for file, lines in zip(files, _metadata(path).get("said", [])):
         for line in lines:

@@ -73,12 +73,12 @@ def text_blocks(chunks: Iterable[str], vocabulary: Vocabulary) -> Iterator[Token
 def _conversation_blocks(
     conversations: Iterable[Conversation], vocabulary: Vocabulary, file: str, notify: Tell
 ) -> Iterator[TokenBlock]:
-    if vocabulary.for_chat.chat_template == PLAIN_TEMPLATE:
+    if vocabulary.chat_tokenizer.chat_template == PLAIN_TEMPLATE:
         notify(f'The model has no chat template, so {file} is written as "User:" and "Assistant:".')
     changes: Counter[str] = Counter()
     for number, conversation in enumerate(conversations, 1):
         try:
-            ids, loss_mask = encode_conversation(conversation, vocabulary.for_chat, changes)
+            ids, loss_mask = encode_conversation(conversation, vocabulary.chat_tokenizer, changes)
         except InputError as error:
             raise InputError(
                 f"{file}, conversation {number}: {error}. Fix or remove it, or change the template"

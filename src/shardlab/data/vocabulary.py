@@ -24,7 +24,7 @@ class Vocabulary:
     folder: Path | None = None
 
     @cached_property
-    def is_gpt2s(self) -> bool:
+    def is_gpt2(self) -> bool:
         """A GPT-2's tokenizer is read without transformers, which takes seconds to import."""
         return self.folder is not None and read_settings(self.folder).get("model_type") == "gpt2"
 
@@ -32,10 +32,12 @@ class Vocabulary:
     def tokenizer(self) -> Tokenizer | None:
         if self.folder is None:
             return None
-        return read_tokenizer(self.folder) if self.is_gpt2s else self.for_chat.backend_tokenizer
+        return (
+            read_tokenizer(self.folder) if self.is_gpt2 else self.chat_tokenizer.backend_tokenizer
+        )
 
     @cached_property
-    def for_chat(self) -> Any:
+    def chat_tokenizer(self) -> Any:
         """The transformers tokenizer. If the model has no chat template, it gets a plain one."""
         from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -56,14 +58,16 @@ class Vocabulary:
         if self.tokenizer is None:
             return None
         end = self.tokenizer.token_to_id(END_OF_TEXT)
-        return end if end is not None or self.is_gpt2s else self.for_chat.eos_token_id
+        return end if end is not None or self.is_gpt2 else self.chat_tokenizer.eos_token_id
 
     @cached_property
     def begin(self) -> list[int]:
         """The token before each document, if the model's tokenizer adds one, as Llama's does."""
-        if self.folder is None or self.is_gpt2s:
+        if self.folder is None or self.is_gpt2:
             return []
-        return [t for t in self.for_chat.encode("a")[:1] if t == self.for_chat.bos_token_id]
+        return [
+            t for t in self.chat_tokenizer.encode("a")[:1] if t == self.chat_tokenizer.bos_token_id
+        ]
 
 
 @contextmanager

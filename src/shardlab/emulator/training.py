@@ -11,7 +11,7 @@ from shardlab.parallel.precision import DTYPES
 from shardlab.ranks import init
 from shardlab.trace import span
 from shardlab.train import Layout, Trainer
-from shardlab.train.optimizers import require_served
+from shardlab.train.optimizers import check_optimizer
 
 
 def emulate_training(
@@ -36,7 +36,7 @@ def emulate_training(
         raise InputError(f"a {cluster.kind.upper()} has no bf16: use --precision fp16")
     config.shapes()  # these three refuse here what every rank would
     layout.fit(config, batch, seq)
-    require_served(optimizer, layout)
+    check_optimizer(optimizer, layout)
     arguments = config, layout, batch, seq, DTYPES[precision], mask_documents, optimizer
     return emulate(_step, *arguments, cluster=cluster, uniform=True, timeout=timeout)
 

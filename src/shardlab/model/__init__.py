@@ -1,4 +1,4 @@
-"""A plain GPT that knows nothing of parallelism, with its weights and some text to train on."""
+"""A plain GPT with no parallelism in it, its weights, and some text to train on."""
 
 from shardlab.model.config import PRESETS, Config, RopeScaling
 from shardlab.model.documents import positions_in
@@ -18,7 +18,7 @@ from shardlab.model.huggingface import load_gpt2, load_model, save_gpt2, save_mo
 from shardlab.model.meta import on_meta
 from shardlab.model.moe import Dispatcher, Experts, MoE, set_balance_weight
 from shardlab.model.sample import default_text, padded, paragraphs, text_batch
-from shardlab.model.seams import shared_input, with_context
+from shardlab.model.shared import shared_input
 from shardlab.model.weights import Weights, seeded
 
 __all__ = [
@@ -52,5 +52,4 @@ __all__ = [
     "shared_input",
     "text_batch",
     "token_loss",
-    "with_context",
 ]

@@ -256,3 +256,4 @@ _TINY_LLAMA = replace(
     bias=False,
 )
 PRESETS = {"tiny": _TINY, "tiny-moe": replace(_TINY, experts=12), "tiny-llama": _TINY_LLAMA}
+"""Small byte-level models by name: "tiny", "tiny-moe" and "tiny-llama"."""

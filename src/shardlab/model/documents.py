@@ -1,7 +1,7 @@
-"""Rows that are packed with several documents.
+"""Sequences that are packed with several documents, one after another.
 
-`documents` is (b, s), and gives each token its document's number. A document's tokens are
-neighbours. With it and `positions_in`, a document gets the logits that it would get alone.
+`documents[i, j]` is the ID of the document that token j of sequence i belongs to. With the document
+mask and the positions from `positions_in`, each document gets the logits that it would get alone.
 """
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def positions_in(documents: Tensor) -> Tensor:
-    """Each token's position, counted from the start of its own document."""
-    place = torch.arange(documents.size(-1), device=documents.device)
-    begins = documents != documents.roll(1, -1)
-    return place - (place * begins).cummax(-1).values
+    """Return each token's position (b, s), counted from the start of its document."""
+    index = torch.arange(documents.size(-1), device=documents.device)
+    is_first = documents != documents.roll(1, -1)
+    return index - (index * is_first).cummax(-1).values

@@ -1,8 +1,10 @@
-"""A decoder-only transformer, of GPT-2's family or Llama's as its `Config` says.
+"""A decoder-only transformer. Its `Config` decides whether it is a GPT-2 or a Llama.
 
-In the shapes, b is the batch, s the sequence and h the width. A layer's `parallel_plan` names the
-part that each child plays when the model is cut; `parallel/plans.py` explains the roles. The
-forwards know nothing of it.
+In the shapes, b is the batch size, s the sequence length and h the hidden size.
+
+The model knows nothing about parallelism. Each layer only lists, in `parallel_plan`, the role of
+its children: for example, which matrix may be split by columns. The functions in
+`shardlab.parallel` read those roles and replace the children. You can skip them on a first reading.
 """
 
 import math
@@ -11,57 +13,25 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.backends.cuda import SDPAParams, can_use_flash_attention
 
-from shardlab.errors import InputError
+from shardlab.model import kernels
 from shardlab.model.config import Config, RopeScaling
 from shardlab.model.documents import positions_in
 from shardlab.model.moe import MoE
-from shardlab.model.norm import RMSNorm
-from shardlab.model.seams import shared_input, with_context
+from shardlab.model.shared import shared_input
 from shardlab.model.weights import seeded
 
-IGNORE = -100  # a target that is padding
+IGNORE = -100  # The target of a padding token, which the loss skips.
 
 
-def token_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    """Cross-entropy, summed over the real tokens. Sums add up across ranks; means do not."""
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    log_probs = logits.flatten(0, -2).log_softmax(-1)
-    if log_probs.is_cpu and log_probs.size(-1) > 10_000:
-        # The CPU kernel's running sum loses the tiniest terms, so GPT-2's probabilities add up to
-        # 1.00001, and a few steps later gradients are off by 1e-3. `sum` adds pairwise. Going
-        # through .data also mends what autograd has saved.
-        log_probs.data -= log_probs.data.exp().sum(-1, keepdim=True).log()
-    return F.nll_loss(log_probs, targets.flatten(), ignore_index=IGNORE, reduction="sum")
-
-
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None = None) -> Tensor:
-    """All, and the result, are (b, heads, s, head_dim). `k` and `v` may have fewer heads.
-
-    With `documents`, (b, s), a token sees only those of its own document.
-    """
-    mask = None
-    if documents is not None:
-        mask = (documents[:, None, :, None] == documents[:, None, None, :]).tril_()
-    grouped = q.ndim > 3 and k.size(-3) < q.size(-3)
-    if (
-        grouped
-        and q.is_cuda
-        and not can_use_flash_attention(SDPAParams(q, k, v, mask, 0, True, True))
-    ):
-        # The next best kernel takes no shared heads, and the one after it stores all the scores.
-        k, v = (t.repeat_interleave(q.size(-3) // k.size(-3), -3) for t in (k, v))
-        grouped = False
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped)
-
-
-def _norm(config: Config, width: int | None = None) -> nn.Module:
-    kind = RMSNorm if config.norm == "rms" else nn.LayerNorm
-    return kind(width or config.width, config.norm_eps)
+def make_norm(config: Config, size: int) -> nn.Module:
+    norm = kernels.RMSNorm if config.norm == "rms" else nn.LayerNorm
+    return norm(size, config.norm_eps)
 
 
 class Embed(nn.Module):
+    """The first layer: tokens (b, s) to activations (b, s, h)."""
+
     parallel_plan = {"": "takes positions", "tokens": "vocab", "positions": "position table"}
 
     def __init__(self, config: Config) -> None:
@@ -71,8 +41,8 @@ class Embed(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
-        x = self.tokens(tokens)  # (b, s, h)
-        if self.positions is not None:
+        x = self.tokens(tokens)
+        if self.positions is not None:  # GPT-2 learns a vector for each position; Llama uses RoPE
             if positions is None:
                 positions = torch.arange(tokens.shape[-1], device=tokens.device)
             x = x + self.positions(positions)
@@ -80,7 +50,7 @@ class Embed(nn.Module):
 
 
 class Rotary(nn.Module):
-    """RoPE: turns each pair of a head's numbers by an angle that grows with the position."""
+    """Rotary position embedding (RoPE): rotates pair i of a head by position × inv_freq[i]."""
 
     parallel_plan = {"": "takes positions"}
 
@@ -89,24 +59,36 @@ class Rotary(nn.Module):
         self.base, self.scaling = base, scaling
 
     def forward(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
-        """`x` is (b, heads, s, head_dim), and `positions` (s,) or (b, s)."""
+        """`x` is (b, heads, s, head_dim). `positions` is (s,) or (b, s)."""
         if positions is None:
             positions = torch.arange(x.size(2), device=x.device)
-        pairs, wide = x.size(-1) // 2, torch.promote_types(x.dtype, torch.float32)
-        speeds = 1 / self.base ** (torch.arange(pairs, device=x.device, dtype=wide) / pairs)
-        if self.scaling:
+        pairs, dtype = x.size(-1) // 2, torch.promote_types(x.dtype, torch.float32)
+        inv_freq = 1 / self.base ** (torch.arange(pairs, device=x.device, dtype=dtype) / pairs)
+        if self.scaling:  # Llama 3 lowers the low frequencies, to reach longer sequences
             factor, low, high, length = self.scaling
-            unslowed = ((length * speeds / math.tau - low) / (high - low)).clamp(0, 1)
-            speeds = (1 - unslowed) * speeds / factor + unslowed * speeds
-        angles = positions[..., None, None] * speeds  # the same for every head
+            smooth = ((length * inv_freq / math.tau - low) / (high - low)).clamp(0, 1)
+            inv_freq = (1 - smooth) * inv_freq / factor + smooth * inv_freq
+        angles = positions[..., None, None] * inv_freq  # (…, s, 1, pairs): the same for every head
         cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-        # In memory the heads stay innermost, so that attention's output joins them with no copy.
-        first, second = x.transpose(1, 2).chunk(2, -1)
-        turned = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
-        return turned.transpose(1, 2)
+        x1, x2 = x.transpose(1, 2).chunk(2, -1)  # as (b, s, heads, pairs), which saves a copy later
+        return torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], -1).transpose(1, 2)
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None = None) -> Tensor:
+    """softmax(q kᵀ / √head_dim) v, where each token attends to itself and to earlier tokens.
+
+    All tensors are (b, heads, s, head_dim). With grouped-query attention, `k` and `v` have fewer
+    heads than `q`. If `documents` (b, s) is given, a token attends only within its own document.
+    """
+    if documents is None:
+        return kernels.attention(q, k, v)
+    same_document = documents[:, None, :, None] == documents[:, None, None, :]  # (b, 1, s, s)
+    return kernels.attention(q, k, v, mask=same_document.tril_())
 
 
 class Attention(nn.Module):
+    """Multi-head self-attention: (b, s, h) to (b, s, h)."""
+
     parallel_plan = {
         "q": "heads",
         "k": "heads",
@@ -120,55 +102,44 @@ class Attention(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.head_dim = config.head_dim
-        queries, keys = config.heads * self.head_dim, config.kv_heads * self.head_dim
-        self.q = nn.Linear(config.width, queries, config.qkv_bias)
-        self.k = nn.Linear(config.width, keys, config.qkv_bias)
-        self.v = nn.Linear(config.width, keys, config.qkv_bias)
-        self.out = nn.Linear(queries, config.width, config.bias)
-        self.q_norm = _norm(config, self.head_dim) if config.qk_norm else None
-        self.k_norm = _norm(config, self.head_dim) if config.qk_norm else None
+        q_size, kv_size = config.heads * self.head_dim, config.kv_heads * self.head_dim
+        self.q = nn.Linear(config.width, q_size, config.qkv_bias)
+        self.k = nn.Linear(config.width, kv_size, config.qkv_bias)
+        self.v = nn.Linear(config.width, kv_size, config.qkv_bias)
+        self.out = nn.Linear(q_size, config.width, config.bias)
+        self.q_norm = make_norm(config, self.head_dim) if config.qk_norm else None
+        self.k_norm = make_norm(config, self.head_dim) if config.qk_norm else None
         self.rotary = Rotary(config.rope_base, config.rope_scaling) if config.rope_base else None
-        self.core = causal_attention
+        self.core = causal_attention  # context parallelism replaces this function
 
     def forward(
         self, x: Tensor, positions: Tensor | None = None, documents: Tensor | None = None
     ) -> Tensor:
-        q, k, v = shared_input(x, self.q, self.k, self.v)
-        if self.rotary is None and documents is None:
-            return self.out(self.attend(q, k, v))
-        return self.out(self.attend(q, k, v, positions, documents))
-
-    def attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        positions: Tensor | None = None,
-        documents: Tensor | None = None,
-    ) -> Tensor:
-        """All are (b, s, heads × head_dim), for however many heads that makes."""
+        q, k, v = shared_input(x, self.q, self.k, self.v)  # self.q(x), self.k(x), self.v(x)
         q, k, v = (t.unflatten(-1, (-1, self.head_dim)) for t in (q, k, v))
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+        q, k, v = (t.transpose(1, 2) for t in (q, k, v))  # (b, heads, s, head_dim)
         if self.rotary is not None:
             q, k = self.rotary(q, positions), self.rotary(k, positions)
-        out = self.core(q, k, v) if documents is None else self.core(q, k, v, documents)
-        return out.transpose(1, 2).flatten(2)
+        y = self.core(q, k, v) if documents is None else self.core(q, k, v, documents)
+        return self.out(y.transpose(1, 2).flatten(2))
 
     def extra_repr(self) -> str:
         return "" if self.core is causal_attention else f"core={self.core}"
 
 
 class MLP(nn.Module):
+    """The feed-forward layer, with GELU or SwiGLU: (b, s, h) to (b, s, h)."""
+
     parallel_plan = {"gate": "column", "up": "column", "down": "row"}
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        h, inner, bias = config.width, config.mlp_width, config.has_mlp_bias
-        self.gate = nn.Linear(h, inner, bias) if config.mlp == "swiglu" else None
-        self.up = nn.Linear(h, inner, bias)
-        self.down = nn.Linear(inner, h, bias)
+        h, ffn_size, bias = config.width, config.mlp_width, config.has_mlp_bias
+        self.gate = nn.Linear(h, ffn_size, bias) if config.mlp == "swiglu" else None
+        self.up = nn.Linear(h, ffn_size, bias)
+        self.down = nn.Linear(ffn_size, h, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.gate is None:
@@ -178,41 +149,44 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
+    """One transformer block: attention and then an MLP, each after a norm and with a residual."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.norm1 = _norm(config)
+        config.require_buildable()
+        self.norm1 = make_norm(config, config.width)
         self.attention = Attention(config)
-        self.norm2 = _norm(config)
+        self.norm2 = make_norm(config, config.width)
         self.mlp = MoE(config) if config.experts else MLP(config)
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(
         self, x: Tensor, positions: Tensor | None = None, documents: Tensor | None = None
     ) -> Tensor:
-        context = {"positions": positions, "documents": documents}
-        x = x + self.dropout(with_context(self.attention, self.norm1(x), **context))
+        x = x + self.dropout(self.attention(self.norm1(x), positions, documents))
         return x + self.dropout(self.mlp(self.norm2(x)))
 
 
 class Head(nn.Module):
+    """The last layer: activations (b, s, h) to logits (b, s, vocab)."""
+
     parallel_plan = {"out": "vocab"}
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.norm = _norm(config)
+        self.norm = make_norm(config, config.width)
         self.out = nn.Linear(config.width, config.vocab, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.out(self.norm(x))  # (b, s, vocab)
+        return self.out(self.norm(x))
 
 
 class GPT(nn.Module):
-    """Tokens (b, s) to logits (b, s, vocab). One seed gives one model, in any process."""
+    """The model: tokens (b, s) to logits (b, s, vocab). The seed alone decides its weights."""
 
     def __init__(self, config: Config, seed: int = 0) -> None:
         super().__init__()
-        if lacking := " or ".join(config.unbuilt):
-            raise InputError(f"GPT is not built with {lacking}: this model can only be planned")
+        config.require_buildable()
         self.config = config
         self.embed = Embed(config)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
@@ -226,19 +200,30 @@ class GPT(nn.Module):
     def forward(
         self, tokens: Tensor, positions: Tensor | None = None, documents: Tensor | None = None
     ) -> Tensor:
+        """`positions` defaults to 0, 1, 2…. `documents` (b, s) has each token's document ID."""
         self.config.require_no_window(tokens.size(-1))
         if positions is None and documents is not None:
             positions = positions_in(documents)
         x = self.embed(tokens, positions)
         for block in self.blocks:
-            x = with_context(block, x, positions=positions, documents=documents)
+            x = block(x) if positions is None else block(x, positions, documents)
         return self.head(x)
 
     def tie(self) -> None:
+        """Let the head use the embedding matrix, if the config says so."""
         if self.config.tied:
             self.head.out.weight = self.embed.tokens.weight
 
     def to_empty(self, **options: Any) -> Self:
-        """torch's own gives the head and the embedding a new matrix each."""
+        """As `nn.Module.to_empty`, which would untie the head from the embedding."""
         super().to_empty(**options).tie()
         return self
+
+
+def token_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """The cross-entropy of `logits` (b, s, vocab), summed over the targets that are not `IGNORE`.
+
+    It is a sum and not a mean, because the sums of ranks and microbatches can simply be added.
+    """
+    log_probs = kernels.log_softmax(logits.flatten(0, -2))
+    return F.nll_loss(log_probs, targets.flatten(), ignore_index=IGNORE, reduction="sum")

@@ -18,8 +18,7 @@ from torch import Tensor
 from shardlab.errors import InputError
 from shardlab.model.config import PRESETS, Config
 from shardlab.model.gpt import GPT
-from shardlab.model.hf_config import llama_settings, read_settings
-from shardlab.model.hf_config import read_config as read_config
+from shardlab.model.hf_config import llama_settings, read_config, read_settings
 from shardlab.model.meta import on_meta
 from shardlab.model.weights import Weights
 

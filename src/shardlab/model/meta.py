@@ -1,8 +1,7 @@
 """Models on the `meta` device, whose parameters have shapes and take no memory."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -10,8 +9,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 
-class _SkipInitialisation(TorchFunctionMode):
-    """There is nothing to fill on `meta`, and torch imports for two seconds to find that out."""
+class _SkipInit(TorchFunctionMode):
+    """Skips `nn.init` functions, which on `meta` do nothing but take two seconds to import."""
 
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
@@ -24,16 +23,6 @@ class _SkipInitialisation(TorchFunctionMode):
 
 @contextmanager
 def on_meta() -> Iterator[None]:
-    """Like `torch.device("meta")`, for building a model."""
-    with torch.device("meta"), _SkipInitialisation():
+    """Build a model in this context, and its parameters have shapes but take no memory."""
+    with torch.device("meta"), _SkipInit():
         yield
-
-
-@lru_cache(maxsize=64)
-def parameter_shapes(
-    architecture: Callable[[Any], nn.Module], config: Any
-) -> Mapping[str, tuple[int, ...]]:
-    """Those of `architecture(config)`. A tied weight appears once, under its first name."""
-    with on_meta():
-        model = architecture(config)
-    return {name: tuple(param.shape) for name, param in model.named_parameters()}

@@ -1,4 +1,9 @@
-"""A mixture of experts in place of the MLP: each token visits its `top_k` experts."""
+"""A mixture-of-experts (MoE) layer, which takes the place of a block's MLP.
+
+    y = Σ gate_e × expert_e(x), over the `top_k` experts e that the router chooses for token x
+
+An *assignment* is one pair of a token and an expert that it chose.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,22 +15,6 @@ from torch import Tensor, nn
 from shardlab.model.config import Config
 
 
-class _AddLoss(torch.autograd.Function):
-    """Passes `x` through. A backward that reaches `x` also backpropagates `loss`.
-
-    So a pipeline stage trains its own routers, and no extra value travels to the last stage.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, loss: Tensor) -> Tensor:
-        ctx.one = torch.ones_like(loss)
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        return grad, ctx.one
-
-
 class Experts(nn.Module):
     """The experts' MLPs, stacked on dimension 0. Like Mixtral's, they have no biases."""
 
@@ -33,18 +22,18 @@ class Experts(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        h, inner = config.width, config.mlp_width
+        h, ffn_size = config.width, config.mlp_width
 
         def stack(outputs: int, inputs: int) -> nn.Parameter:
             empty = torch.empty(config.experts, outputs, inputs, device=torch.get_default_device())
             return nn.Parameter(nn.init.normal_(empty, std=0.02))
 
-        self.gate_weight = stack(inner, h) if config.mlp == "swiglu" else None
-        self.up_weight = stack(inner, h)
-        self.down_weight = stack(h, inner)
+        self.gate_weight = stack(ffn_size, h) if config.mlp == "swiglu" else None
+        self.up_weight = stack(ffn_size, h)
+        self.down_weight = stack(h, ffn_size)
 
     def forward(self, x: Tensor, counts: Tensor) -> Tensor:
-        """`x` is (rows, h), sorted by expert; `counts` says how many rows each expert takes."""
+        """`x` is (assignments, h), sorted by expert. Expert e takes the next `counts[e]` rows."""
         gates = [None] * len(self.up_weight) if self.gate_weight is None else self.gate_weight
         experts = zip(gates, self.up_weight, self.down_weight)
         outputs = []
@@ -61,26 +50,26 @@ class Experts(nn.Module):
 
 
 class Dispatcher(nn.Module):
-    """Takes tokens to their experts and back. Here all the experts are in this process.
-
-    A *slot* is one of a token's `top_k` choices.
-    """
+    """Moves tokens to their experts and back. Expert parallelism replaces this class."""
 
     def dispatch(self, tokens: Tensor, chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Any]:
-        """A row for each slot, sorted by expert; each expert's count; and the way back."""
-        slots = chosen.flatten()
-        order = slots.argsort(stable=True)
-        rows = tokens.index_select(0, order // chosen.size(-1))
-        return rows, slots.bincount(minlength=experts), order
+        """Copy each of the `tokens` (n, h) once for each expert that it has `chosen`.
 
-    def combine(self, rows: Tensor, gates: Tensor, way_back: Any) -> Tensor:
-        """For each token, the sum of its experts' outputs times their gates."""
-        by_token = rows.index_select(0, way_back.argsort()).view(*gates.shape, rows.size(-1))
+        Returns the copies sorted by expert, the count per expert, and the routing for `combine`.
+        """
+        expert_ids = chosen.flatten()
+        order = expert_ids.argsort(stable=True)
+        rows = tokens.index_select(0, order // chosen.size(-1))
+        return rows, expert_ids.bincount(minlength=experts), order
+
+    def combine(self, rows: Tensor, gates: Tensor, routing: Any) -> Tensor:
+        """Undo the sort, and sum each token's expert outputs, weighted by their gates."""
+        by_token = rows.index_select(0, routing.argsort()).view(*gates.shape, rows.size(-1))
         return (gates.unsqueeze(-1) * by_token).sum(-2)
 
 
 class MoE(nn.Module):
-    """Route, dispatch, compute and combine. Each can be replaced without the others."""
+    """The layer: (b, s, h) to (b, s, h), in four steps: route, dispatch, compute and combine."""
 
     parallel_plan = {"": "mixture", "router": "partial"}
 
@@ -91,45 +80,63 @@ class MoE(nn.Module):
         self.dispatcher = Dispatcher()
         self.experts = Experts(config)
         self.balance_weight = 0.0  # see `set_balance_weight`
-        self.balance_copies = 1  # the ranks that each add the whole loss to one summed gradient
-        self.sum_over_shards: Callable[[Tensor], Tensor] | None = None  # if a sequence is cut
+        # Tensor parallelism sets this to the number of ranks that compute the same auxiliary loss.
+        self.balance_copies = 1
+        # Context parallelism sets this, to add up expert counts over the shards of a sequence.
+        self.sum_over_shards: Callable[[Tensor], Tensor] | None = None
 
     def forward(self, x: Tensor) -> Tensor:
         gates, chosen = self.route(x)
         tokens, experts = x.flatten(0, -2), self.router.out_features
-        rows, counts, way_back = self.dispatcher.dispatch(tokens, chosen, experts)
+        rows, counts, routing = self.dispatcher.dispatch(tokens, chosen, experts)
         rows = self.experts(rows, counts)
-        return self.dispatcher.combine(rows, gates, way_back).view_as(x)
+        return self.dispatcher.combine(rows, gates, routing).view_as(x)
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's gates and chosen experts, both (b, s, top_k)."""
+        """Return each token's gate weights and chosen experts, both (b, s, top_k)."""
         probs = self.router(x).softmax(-1, dtype=torch.promote_types(x.dtype, torch.float32))
         gates, chosen = probs.topk(self.top_k)
         if self.balance_weight:
             weight = self.balance_weight / self.balance_copies
-            gates = _AddLoss.apply(gates, weight * self.balance_loss(probs, chosen))
+            gates = _AddAuxiliaryLoss.apply(gates, weight * self.balance_loss(probs, chosen))
         return gates.to(x.dtype), chosen
 
     def balance_loss(self, probs: Tensor, chosen: Tensor) -> Tensor:
-        """Switch Transformer's E × Σ load × mean probability for each sequence, summed.
+        """Switch Transformer's auxiliary load-balancing loss, summed over the sequences.
 
-        It is 1 for a sequence that spreads evenly, and up to E / top_k for one that does not.
+        For one sequence and E experts it is E × Σ (share of assignments) × (mean probability).
+        That is 1 if the experts have equal loads, and at most E / top_k.
         """
         experts = probs.shape[-1]
-        counts = self.whole_sequence(F.one_hot(chosen, experts).sum((1, 2))).to(probs.dtype)
-        slots = counts.sum(-1, keepdim=True)  # (b, 1): top_k × the sequence's length
-        return experts * (counts / slots * probs.sum(1) * self.top_k / slots).sum()
-
-    def whole_sequence(self, counts: Tensor) -> Tensor:
-        """The (b, experts) counts of whole sequences, given those of the tokens seen here."""
-        return self.sum_over_shards(counts) if self.sum_over_shards else counts
+        counts = F.one_hot(chosen, experts).sum((1, 2))  # (b, experts)
+        if self.sum_over_shards:
+            counts = self.sum_over_shards(counts)
+        counts = counts.to(probs.dtype)
+        assignments = counts.sum(-1, keepdim=True)  # (b, 1): top_k × the sequence length
+        return experts * (counts / assignments * probs.sum(1) * self.top_k / assignments).sum()
 
 
 def set_balance_weight(module: nn.Module, weight: float) -> None:
-    """Make each backward add the gradient of `weight` × every layer's `balance_loss`.
+    """Make every backward pass add the gradient of `weight` × each MoE layer's auxiliary loss.
 
-    That loss is a sum over sequences, so pass a coefficient divided by the global batch.
+    That loss is a sum over sequences, so pass your coefficient divided by the global batch size.
     """
     for layer in module.modules():
         if isinstance(layer, MoE):
             layer.balance_weight = weight
+
+
+class _AddAuxiliaryLoss(torch.autograd.Function):
+    """Returns `x` unchanged. When backward reaches `x`, it also backpropagates `loss`.
+
+    A pipeline stage can thus train its routers without sending their loss to the last stage.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, loss: Tensor) -> Tensor:
+        ctx.one = torch.ones_like(loss)
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, ctx.one

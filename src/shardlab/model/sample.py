@@ -12,6 +12,7 @@ from shardlab.model.gpt import IGNORE
 
 @cache
 def default_text() -> str:
+    """Python's language reference, which comes with every installation of Python."""
     from pydoc_data.topics import topics
 
     return "\n\n".join(topics[name] for name in sorted(topics))
@@ -20,7 +21,10 @@ def default_text() -> str:
 def text_batch(
     step: int, batch: int, seq: int, *, seed: int = 0, device: torch.device | str = "cpu"
 ) -> tuple[Tensor, Tensor]:
-    """Tokens and targets, both (batch, seq), for a byte-level model. The same on every rank."""
+    """A step's tokens and targets, both (batch, seq), from the bytes of the default text.
+
+    They depend only on the arguments, so every rank gets the same batch.
+    """
     text = default_text().encode()
     rng = random.Random(f"{seed} {step}")
     starts = [rng.randrange(len(text) - seq) for _ in range(batch)]
@@ -37,8 +41,11 @@ def paragraphs() -> list[str]:
 def padded(
     rows: Sequence[Sequence[int]], seq: int, *, device: torch.device | str = "cpu"
 ) -> tuple[Tensor, Tensor]:
-    """Tokens and targets, both (len(rows), seq). A short row's targets end in `IGNORE`."""
-    cut = [list(row[: seq + 1]) for row in rows]
-    tokens = [row[:seq] + [0] * (seq - len(row)) for row in cut]
-    targets = [row[1:] + [IGNORE] * (seq - len(row[1:])) for row in cut]
+    """Turn sequences of unequal lengths into tokens and targets, both (len(rows), seq).
+
+    Long sequences are truncated. Short ones are padded, with `IGNORE` as the target.
+    """
+    truncated = [list(row[: seq + 1]) for row in rows]
+    tokens = [row[:seq] + [0] * (seq - len(row)) for row in truncated]
+    targets = [row[1:] + [IGNORE] * (seq - len(row[1:])) for row in truncated]
     return torch.tensor(tokens, device=device), torch.tensor(targets, device=device)

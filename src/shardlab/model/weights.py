@@ -1,4 +1,4 @@
-"""Initial weights, drawn from the seed and a parameter's name so that a rank needs no others."""
+"""Initial weights. Each depends only on the seed and its name, so a rank draws only its own."""
 
 import hashlib
 import math
@@ -10,15 +10,16 @@ from torch import Tensor
 from shardlab.model.config import Config
 
 Weights = Callable[[str], Tensor]
-"""A source of weights: given a one-process name, the whole parameter, on the CPU."""
+"""A source of weights: it maps a parameter's name in the unsharded model to its full CPU tensor."""
 
 
 def seeded(
     config: Config, seed: int = 0, shapes: Mapping[str, Sequence[int]] | None = None
 ) -> Weights:
-    """GPT-2's initialisation, the same on every rank and in any order of asking.
+    """Return a function from a parameter's name to its initial value, by GPT-2's initialization.
 
-    `shapes` are those of the model's parameters, if it is not `GPT(config)`.
+    The values are the same on every rank, in any order of calls. For a model other than
+    `GPT(config)`, pass the `shapes` of its parameters.
     """
     shapes = shapes or config.shapes()
 

@@ -1,22 +1,22 @@
-"""The textbook: a file for each scheme, applied to a plain model from outside.
+"""The textbook: one file for each parallel strategy, applied to a plain model from outside.
 
-Read `model/gpt.py` first, and then these in order. Each scheme's file begins with its plain
-version, and those in brackets can wait. docs/reading.md says what to look for in each.
+Each strategy's file starts with its equation and a plain version, which uses only torch. The
+general version follows, and calls into `engine/` for what makes it fast and fit for any model.
+Read `model/gpt.py` first, and then these files in order. Those in brackets can wait.
 
-    collectives     rings and trees, from sends and receives
-    data            data parallelism    [replicas, buckets]
-    precision       16-bit training     [formats, clipping]
-    partition       a model cut into stages
-    pipeline        GPipe, then any schedule    [copies, split_backward, pipedream, paced]
-    plans           how a scheme learns the parts of a model    [shards]
-    tensor          tensor parallelism      [vocab_loss, swapping, partial, slicing]
+    collectives     rings and trees, built from sends and receives
+    data            data parallelism
+    precision       mixed precision             [formats, clipping]
+    partition       a model split into stages
+    pipeline        GPipe and 1F1B              [split_backward, pipedream, copies, paced]
+    tensor          tensor parallelism          [vocab_loss, partial, shards]
     sequence        sequence parallelism
-    context, ring   context parallelism     [block_attention, all_to_all]
+    ring, context   context parallelism         [all_to_all]
     expert          expert parallelism
-    zero, zero3     ZeRO and FSDP           [shard_messages, absent]
-    muon            an optimizer that needs whole matrices, under ZeRO
+    zero, zero3     ZeRO and FSDP
+    muon            the Muon optimizer under ZeRO
 
-`examples/mesh.py` then puts them together.
+`examples/mesh.py` combines them.
 """
 
 import shardlab.torch_names  # noqa: F401

@@ -1,4 +1,7 @@
-"""An all-to-all that autograd can see through. Ulysses and expert parallelism both use it."""
+"""A differentiable all-to-all, for Ulysses and expert parallelism.
+
+Its backward is the same all-to-all in the opposite direction.
+"""
 
 from typing import Any
 
@@ -11,9 +14,9 @@ from torch.distributed import ProcessGroup
 def _exchange(
     rows: Tensor, send: list[int], receive: list[int], group: ProcessGroup | None
 ) -> Tensor:
-    arrived = rows.new_empty(sum(receive), *rows.shape[1:])
-    dist.all_to_all_single(arrived, rows.contiguous(), receive, send, group=group)
-    return arrived
+    received = rows.new_empty(sum(receive), *rows.shape[1:])
+    dist.all_to_all_single(received, rows.contiguous(), receive, send, group=group)
+    return received
 
 
 class _AllToAll(torch.autograd.Function):
@@ -21,19 +24,19 @@ class _AllToAll(torch.autograd.Function):
     def forward(
         ctx: Any, rows: Tensor, send: list[int], receive: list[int], group: ProcessGroup | None
     ) -> Tensor:
-        ctx.way_back = receive, send, group
+        ctx.reverse_args = receive, send, group
         return _exchange(rows, send, receive, group)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return _exchange(grad, *ctx.way_back), None, None, None
+        return _exchange(grad, *ctx.reverse_args), None, None, None
 
 
 def all_to_all(
     rows: Tensor, send: list[int], receive: list[int], group: ProcessGroup | None
 ) -> Tensor:
-    """Give rank j the next `send[j]` rows, and return the `receive[j]` rows from each rank j.
+    """Send the next `send[j]` rows to each rank j, and receive `receive[j]` rows from it.
 
-    Each row's gradient returns to where the row came from. Counts may be uneven, or zero.
+    The result has the received rows in the order of the ranks. Counts may be uneven, or zero.
     """
     return _AllToAll.apply(rows, send, receive, group)

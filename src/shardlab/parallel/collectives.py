@@ -1,4 +1,4 @@
-"""Collectives built from messages, to be read. The schemes call torch's, which are faster.
+"""Collectives built from sends and receives. The strategies call torch's, which are faster.
 
 With p ranks and a tensor of n bytes:
 
@@ -22,28 +22,29 @@ from torch.distributed import ProcessGroup
 def _exchange(
     outgoing: Tensor, incoming: Tensor, distance: int, group: ProcessGroup | None
 ) -> None:
-    """Send to the rank `distance` places ahead, and receive from the one as far behind."""
-    me, ranks = dist.get_rank(group), dist.get_world_size(group)
+    """Send to the rank `distance` ranks ahead, and receive from the one as far behind."""
+    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     batch = [
-        dist.P2POp(dist.isend, outgoing, group=group, group_peer=(me + distance) % ranks),
-        dist.P2POp(dist.irecv, incoming, group=group, group_peer=(me - distance) % ranks),
+        dist.P2POp(dist.isend, outgoing, group=group, group_peer=(rank + distance) % ranks),
+        dist.P2POp(dist.irecv, incoming, group=group, group_peer=(rank - distance) % ranks),
     ]
     for handle in dist.batch_isend_irecv(batch):
         handle.wait()
 
 
 def _tree(root: int, group: ProcessGroup | None) -> tuple[int | None, list[int]]:
-    """This rank's parent and children, where the ranks that have the tensor double each round."""
+    """This rank's parent and children in a binomial tree, which doubles in size each round."""
     members = dist.get_process_group_ranks(group)
     first = members.index(root)
     members = members[first:] + members[:first]
-    me = members.index(dist.get_rank())
-    reaches = [2**k for k in range(len(members).bit_length())]
-    parent = members[me - 2 ** (me.bit_length() - 1)] if me else None
-    return parent, [members[me + reach] for reach in reaches if me < reach < len(members) - me]
+    rank = members.index(dist.get_rank())
+    distances = [2**k for k in range(len(members).bit_length())]
+    parent = members[rank - 2 ** (rank.bit_length() - 1)] if rank else None
+    return parent, [members[rank + gap] for gap in distances if rank < gap < len(members) - rank]
 
 
 def tree_broadcast(tensor: Tensor, src: int, group: ProcessGroup | None = None) -> None:
+    """Copy `tensor` from rank `src` to every rank."""
     parent, children = _tree(src, group)
     if parent is not None:
         dist.recv(tensor, parent, group)
@@ -52,7 +53,7 @@ def tree_broadcast(tensor: Tensor, src: int, group: ProcessGroup | None = None) 
 
 
 def tree_reduce(tensor: Tensor, dst: int, group: ProcessGroup | None = None) -> None:
-    """The broadcast, run backwards. Ranks other than `dst` are left with partial sums."""
+    """Sum `tensor` into rank `dst`, by the broadcast in reverse. Other ranks keep partial sums."""
     parent, children = _tree(dst, group)
     incoming = torch.empty_like(tensor)
     for child in reversed(children):
@@ -63,42 +64,43 @@ def tree_reduce(tensor: Tensor, dst: int, group: ProcessGroup | None = None) -> 
 
 
 def tree_all_reduce(tensor: Tensor, group: ProcessGroup | None = None) -> None:
-    """Few rounds and many bytes: the one for small tensors."""
+    """Sum `tensor` in place, up and down a tree. Its few rounds suit small tensors."""
     root = dist.get_process_group_ranks(group)[0]
     tree_reduce(tensor, root, group)
     tree_broadcast(tensor, root, group)
 
 
 def ring_reduce_scatter(tensor: Tensor, group: ProcessGroup | None = None) -> None:
-    """Leave the sum of everyone's piece r in piece r of the group's rank r."""
-    me, ranks = dist.get_rank(group), dist.get_world_size(group)
-    pieces = tensor.view(-1).tensor_split(ranks)  # views; the first few may be one longer
+    """Afterwards, chunk r on the group's rank r is the sum of every rank's chunk r."""
+    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+    chunks = tensor.view(-1).tensor_split(ranks)  # views; the first few may be one longer
     for step in range(1, ranks):
-        # A piece starts just past its owner, and gathers one term at each rank on its way home.
-        target = pieces[(me - step - 1) % ranks]
+        # A chunk starts at the rank after its owner. Each rank adds to it, and the owner is last.
+        target = chunks[(rank - step - 1) % ranks]
         incoming = torch.empty_like(target)
-        _exchange(pieces[(me - step) % ranks], incoming, 1, group)
+        _exchange(chunks[(rank - step) % ranks], incoming, 1, group)
         target += incoming
 
 
 def ring_all_gather(tensor: Tensor, group: ProcessGroup | None = None) -> None:
-    """Copy piece r of the group's rank r into piece r of every rank."""
-    me, ranks = dist.get_rank(group), dist.get_world_size(group)
-    pieces = tensor.view(-1).tensor_split(ranks)
+    """Copy chunk r of the group's rank r into chunk r of every rank."""
+    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+    chunks = tensor.view(-1).tensor_split(ranks)
     for step in range(ranks - 1):
-        _exchange(pieces[(me - step) % ranks], pieces[(me - step - 1) % ranks], 1, group)
+        _exchange(chunks[(rank - step) % ranks], chunks[(rank - step - 1) % ranks], 1, group)
 
 
 def ring_all_reduce(tensor: Tensor, group: ProcessGroup | None = None) -> None:
-    """Many rounds and the fewest bytes possible: the one for large tensors."""
+    """Sum `tensor` in place, around a ring. Its few bytes suit large tensors."""
     ring_reduce_scatter(tensor, group)
     ring_all_gather(tensor, group)
 
 
 def all_to_all(rows: Tensor, group: ProcessGroup | None = None) -> Tensor:
     """`rows` is (p, ...). Row r goes to the group's rank r; row r of the result came from it."""
-    me, ranks = dist.get_rank(group), dist.get_world_size(group)
+    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     result = rows.clone()
     for distance in range(1, ranks):
-        _exchange(rows[(me + distance) % ranks], result[(me - distance) % ranks], distance, group)
+        target, source = (rank + distance) % ranks, (rank - distance) % ranks
+        _exchange(rows[target], result[source], distance, group)
     return result

@@ -1,6 +1,6 @@
 """Weights that one pipeline holds more than once: a tied embedding, and DualPipe's stages.
 
-Each copy sees only some of the uses of the weight, so its gradient is one term of a sum.
+Each copy sees only some of the uses of the weight, so its gradient is a partial sum.
 """
 
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ Copies = tuple[list[int], list[list[nn.Parameter]]]
 
 
 def find_copies(schedule: Schedule, stages: Mapping[int, nn.Module]) -> Iterator[Copies]:
-    """All ranks list them in the same order."""
+    """Find the copied weights among this rank's `stages`, in an order that all ranks share."""
     holders, last = schedule.holders, schedule.stages - 1
     ends = (getattr(stages.get(stage), "tied", None) for stage in (0, last))
     tied = {id(p): p for p in ends if p is not None and p.requires_grad}
@@ -33,7 +33,7 @@ def find_copies(schedule: Schedule, stages: Mapping[int, nn.Module]) -> Iterator
 
 
 def sum_copies(copies: list[Copies], group: ProcessGroup | None) -> None:
-    """Leave on every copy of a weight the sum of all their gradients."""
+    """Give every copy of a weight the sum of the gradients of all its copies."""
     for ranks, weights in copies:
         grads = [[_gradient(param) for param in own] for own in weights if own[0].numel()]
         for first, *others in grads:
@@ -53,8 +53,8 @@ def _gradient(param: nn.Parameter) -> Tensor:
 
 
 @contextmanager
-def earlier_gradients_aside(copies: list[Copies]) -> Iterator[None]:
-    """Gradients from earlier steps were already summed across ranks, and would count twice."""
+def without_earlier_gradients(copies: list[Copies]) -> Iterator[None]:
+    """Hide the copies' earlier gradients, which are already summed and would be counted twice."""
     earlier = {param: param.grad for _, weights in copies for own in weights for param in own}
     for param in earlier:
         param.grad = None
@@ -67,22 +67,23 @@ def earlier_gradients_aside(copies: list[Copies]) -> Iterator[None]:
 
 
 def sum_across(ranks: list[int], tensors: list[Tensor], group: ProcessGroup | None) -> None:
-    """Sum each tensor in place over some of the group's ranks, with no group of their own."""
-    me = dist.get_rank(group)
-    terms = {
-        rank: tensors if rank == me else [torch.empty_like(t) for t in tensors] for rank in ranks
+    """Sum each tensor in place over some `ranks` of the group, by sends and receives."""
+    own_rank = dist.get_rank(group)
+    partials = {
+        rank: tensors if rank == own_rank else [torch.empty_like(t) for t in tensors]
+        for rank in ranks
     }
     calls = [
         dist.P2POp(op, tensor, group=group, group_peer=peer)
         for peer in ranks
-        if peer != me
-        for op, buffers in [(dist.isend, tensors), (dist.irecv, terms[peer])]
+        if peer != own_rank
+        for op, buffers in [(dist.isend, tensors), (dist.irecv, partials[peer])]
         for tensor in buffers
     ]
     for work in dist.batch_isend_irecv(calls) if calls else []:
         work.wait()
     # The same order on every rank, so that the copies stay equal to the last bit.
-    for tensor, (total, *rest) in zip(tensors, zip(*terms.values())):
-        for term in rest:
-            total = total + term
+    for tensor, (total, *rest) in zip(tensors, zip(*partials.values())):
+        for partial in rest:
+            total = total + partial
         tensor.copy_(total)

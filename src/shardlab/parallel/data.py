@@ -1,15 +1,15 @@
-"""Data parallelism: every rank has the whole model and its own share of the batch.
+"""Data parallelism: every rank has the full model, and its own share of the batch.
 
-Gradients are summed, never averaged. Divide each rank's summed loss by the count of real tokens on
-all ranks (`count_tokens`), and the sum is the gradient of one process however the tokens fall.
+    gradient = Σ over ranks of ∇(the rank's summed loss / the number of tokens on all ranks)
 
-`sum_gradients` is the whole idea. `DataParallel` does the same in fewer messages, sent while
-backward is still at work; `replicas.py` shows its training loop.
+Gradients are summed, not averaged. Dividing by the global count of tokens makes the sum equal to
+the single-device gradient, even if the ranks have different numbers of tokens.
 """
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from shardlab.model import IGNORE
 from shardlab.parallel.engine.buckets import (
@@ -21,18 +21,19 @@ from shardlab.parallel.engine.buckets import (
     fill_buckets,
 )
 from shardlab.parallel.engine.replicas import Groups, Replicas
-from shardlab.parallel.engine.replicas import broadcast_state as broadcast_state
+
+# The plain version. It uses only torch.
 
 
-def count_tokens(targets: Tensor, group: Group = None) -> Tensor:
-    """The real tokens on all ranks: what every rank divides its summed loss by."""
+def count_tokens(targets: Tensor, group: ProcessGroup | None = None) -> Tensor:
+    """Count the targets on all ranks that are not padding. Divide each rank's loss by this."""
     count = (targets != IGNORE).sum()
     dist.all_reduce(count, group=group)
     return count
 
 
-def sum_gradients(module: nn.Module, group: Group = None) -> None:
-    """The plain version. Call it after a step's last backward."""
+def sum_gradients(module: nn.Module, group: ProcessGroup | None = None) -> None:
+    """All-reduce every gradient. Call it after the last backward pass of a step."""
     for param in module.parameters():
         if param.requires_grad:
             if param.grad is None:  # unused on this rank, which must still join the others
@@ -40,8 +41,23 @@ def sum_gradients(module: nn.Module, group: Group = None) -> None:
             dist.all_reduce(param.grad, group=group)
 
 
+# The general version sends fewer messages, and overlaps them with the backward pass.
+
+
 class DataParallel(Replicas):
-    """All-reduces each bucket of gradients as soon as a step's last backward has filled it."""
+    """Sums a module's gradients over `group`, in buckets of about `bucket_bytes`.
+
+    Each bucket is all-reduced as soon as the step's last backward pass has filled it. ZeRO's
+    classes take the same arguments, and train with the same loop:
+
+        replicas = DataParallel(model)
+        optimizer = torch.optim.Adam(replicas.shards.values())
+        with replicas.backward(last=True):  # last=False for a step's earlier microbatches
+            loss.backward()
+        replicas.wait()
+        optimizer.step()
+        replicas.publish()
+    """
 
     def __init__(
         self,
@@ -55,22 +71,22 @@ class DataParallel(Replicas):
     ) -> None:
         super().__init__(module, group, groups, broadcast, find_unused)
         buckets = fill_buckets(self._replicated(), bucket_bytes)
-        self.buckets = Buckets(buckets, send=self._all_reduce, on_gradient=self._move_to_slot)
-        # Each gradient lives in a slot of its bucket's buffer, so a message needs no more memory.
+        self.buckets = Buckets(buckets, send=self._all_reduce, on_gradient=self._move_to_buffer)
+        # Each gradient lives in a view of its bucket's buffer, so a message needs no more memory.
         self._buffers: dict[Bucket, Tensor] = {}
-        self._slots: dict[Tensor, Tensor] = {}
+        self._views: dict[Tensor, Tensor] = {}
         for bucket in buckets:
             first, sizes = bucket.params[0], [param.numel() for param in bucket.params]
             self._buffers[bucket] = buffer = first.new_empty(sum(sizes), dtype=first.grad_dtype)
-            for param, slot in zip(bucket.params, buffer.split(sizes)):
-                self._slots[param] = slot.view(param.shape)
+            for param, view in zip(bucket.params, buffer.split(sizes)):
+                self._views[param] = view.view(param.shape)
 
-    def _move_to_slot(self, param: Tensor) -> None:
-        slot = self._slots[param]
-        if param.grad is not slot:  # from here on, autograd accumulates into the slot
-            param.grad = slot.zero_() if param.grad is None else slot.copy_(param.grad)
+    def _move_to_buffer(self, param: Tensor) -> None:
+        view = self._views[param]
+        if param.grad is not view:  # from here on, autograd accumulates into the view
+            param.grad = view.zero_() if param.grad is None else view.copy_(param.grad)
 
     def _all_reduce(self, bucket: Bucket) -> Wait:
         for param in bucket.params:
-            self._move_to_slot(param)
+            self._move_to_buffer(param)
         return dist.all_reduce(self._buffers[bucket], group=bucket.group, async_op=True).wait

@@ -16,8 +16,8 @@ from torch import Tensor
 class Format:
     """A sign, then `exponent` and `mantissa` bits.
 
-    `overflow` is what too large a value becomes, which decides the codes given up for it: the top
-    exponent for "inf", as in IEEE 754; the one top code for "nan"; none for "largest".
+    `overflow` says what a value becomes if it is too large. "inf" reserves the highest exponent, as
+    in IEEE 754. "nan" reserves only the highest bit pattern, and "largest" reserves nothing.
     """
 
     exponent: int
@@ -63,6 +63,7 @@ FORMATS = {
     "FP6 E3M2": Format(3, 2, "largest"),
     "FP4 E2M1": Format(2, 1, "largest"),
 }
+"""The floating-point formats, by name."""
 
 
 def round_to(x: Tensor, to: Format, *, saturate: bool = False) -> Tensor:
@@ -78,7 +79,7 @@ def round_to(x: Tensor, to: Format, *, saturate: bool = False) -> Tensor:
 
 
 def round_in_tiles(x: Tensor, to: Format, tile: tuple[int, int]) -> Tensor:
-    """Round a matrix with one scale for each tile, which takes the tile's peak to `to.largest`.
+    """Round a matrix with one scale for each tile, which maps the tile's maximum to `to.largest`.
 
     DeepSeek-V3 uses E4M3, with tiles of (1, 128) for activations and (128, 128) for weights.
     """

@@ -1,7 +1,7 @@
-"""Stages that take a stated time, mostly asleep, while their messages and gradients are real.
+"""Pipeline stages that sleep for a given time, but send real messages and compute real gradients.
 
-With fewer cores than ranks, real stages take turns on the processor and show no pipeline.
-Sleeping ones need no core.
+With fewer cores than ranks, computing stages take turns on the processor, and their timeline does
+not look like a pipeline. Sleeping stages need no core.
 """
 
 import time
@@ -19,9 +19,9 @@ WIDTH = 8
 
 
 def paced_step(schedule: Schedule, costs: Costs) -> float:
-    """Give this to `launch`: one step on paced stages, in a span named "step". Costs are seconds.
+    """Run one step of `schedule`, in a span named "step". Pass this function to `launch`.
 
-    Each stage is a small linear layer, and each action sleeps for what is left of its cost.
+    Each stage is a small linear layer, and each action sleeps for the rest of its cost in seconds.
     Returns the seconds from the start of the step until this rank has finished it.
     """
     table, due = costs.table(schedule.stages), 0.0

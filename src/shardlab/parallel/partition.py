@@ -1,7 +1,7 @@
-"""Cutting a model into stages, and choosing where.
+"""Partitioning a model into pipeline stages.
 
-A model's layers are `embed`, each of `blocks`, and `head`, run in that order. A balance counts the
-layers of each stage: [4, 3, 3, 4] gives each of four stages three of GPT-2's blocks.
+A model's layers are `embed`, each of `blocks`, and `head`, in that order. A *balance* is the number
+of layers in each stage. For GPT-2's 12 blocks, [4, 3, 3, 4] gives each stage three blocks.
 """
 
 import time
@@ -17,13 +17,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from shardlab.errors import InputError
-from shardlab.model import GPT, token_loss, with_context
+from shardlab.model import GPT, token_loss
+from shardlab.parallel.engine.layer_context import call_with_context
 from shardlab.parallel.split_backward import SplitBackward
 from shardlab.schedule import Costs
 
 
 class Stage(nn.Module):
-    """The model's own layers from `start` to `stop`, under their one-process names.
+    """The layers of `model` from `start` to `stop`. Their parameters keep their names.
 
     With `recompute`, each block keeps only its input and runs again during backward.
     """
@@ -44,8 +45,8 @@ class Stage(nn.Module):
         return self.get_parameter(self._tied_name) if self._tied_name else None
 
     def forward(self, x: Tensor, positions: Tensor | None = None, **context: Tensor) -> Tensor:
-        """Each layer gets what its forward asks for of the microbatch's context."""
-        run = partial(with_context, positions=positions, **context)
+        """Each layer gets those of `positions` and `context` that its `forward` accepts."""
+        run = partial(call_with_context, positions=positions, **context)
         if self.embed is not None:
             x = run(self.embed, x)
         for block in self.blocks:
@@ -54,13 +55,16 @@ class Stage(nn.Module):
 
 
 def cut(model: Any, balance: Sequence[int], recompute: bool = False) -> list[nn.Module]:
-    """The stages of a real or `meta` model. They share its parameters; nothing is copied."""
-    _check_chain(model)
+    """Split a model into stages with `balance` layers each. The stages share its parameters.
+
+    The model may be on `meta`. With `recompute`, each block saves only its input for backward.
+    """
+    _check_sequential(model)
     check_balance(balance, len(model.blocks))
     return [Stage(model, start, stop, recompute) for start, stop in _bounds(balance)]
 
 
-def _check_chain(model: Any) -> None:
+def _check_sequential(model: Any) -> None:
     kind = type(model).__name__
     if not all(hasattr(model, name) for name in ("embed", "blocks", "head")):
         raise InputError(
@@ -98,7 +102,7 @@ def check_balance(balance: Sequence[int], blocks: int, stages: int | None = None
 
 
 def even_balance(blocks: int, stages: int) -> list[int]:
-    """Equal numbers of blocks. Any left over go to the middle stages first, and the last, last."""
+    """A balance with equal numbers of blocks. Extra blocks go to the middle stages first."""
     if not 1 <= stages <= blocks + 2:
         raise InputError(
             f"{blocks} blocks, an embedding and a head cannot make {stages} stages: use "
@@ -114,7 +118,7 @@ def even_balance(blocks: int, stages: int) -> list[int]:
 
 
 def best_balance(costs: Sequence[float], stages: int) -> list[int]:
-    """The contiguous partition of layers with these costs whose costliest stage is cheapest."""
+    """The balance that minimizes the cost of the slowest stage, given each layer's cost."""
     if not 1 <= stages <= len(costs):
         raise InputError(f"{len(costs)} layers cannot make {stages} stages: use 1 to {len(costs)}")
     before = [0, *accumulate(costs)]
@@ -135,9 +139,9 @@ def best_balance(costs: Sequence[float], stages: int) -> list[int]:
 def profile(
     model: GPT, tokens: Tensor, targets: Tensor, repeats: int = 3
 ) -> list[dict[str, float]]:
-    """Each layer's seconds for F, B, I and W on one microbatch: the best of `repeats`.
+    """Time each layer's F, B, I and W on one microbatch, in seconds: the best of `repeats`.
 
-    The head's include the loss. The model's gradients are left as they were.
+    The head's times include the loss. The model's gradients are left as they were.
     """
 
     def now() -> float:
@@ -148,7 +152,7 @@ def profile(
     def forward(layer: nn.Module, x: Tensor) -> Tensor:
         return token_loss(layer(x), targets) if layer is model.head else layer(x)
 
-    def once(layer: nn.Module, x: Tensor) -> tuple[Tensor, dict[str, float]]:
+    def time_layer(layer: nn.Module, x: Tensor) -> tuple[Tensor, dict[str, float]]:
         start, y = now(), forward(layer, x)
         middle, grad = now(), torch.ones_like(y)
         y.backward(grad)
@@ -165,7 +169,7 @@ def profile(
     x, layers = tokens, []
     for layer in [model.embed, *model.blocks, model.head]:
         model.zero_grad()
-        outputs, times = zip(*(once(layer, x) for _ in range(repeats)))
+        outputs, times = zip(*(time_layer(layer, x) for _ in range(repeats)))
         layers.append({kind: min(run[kind] for run in times) for kind in "FBIW"})
         x = outputs[0].detach().requires_grad_()
     for param, grad in kept.items():
@@ -176,7 +180,7 @@ def profile(
 def stage_costs(
     layers: Sequence[dict[str, float]], balance: Sequence[int], p2p: float = 0
 ) -> Costs:
-    """A profile, added up stage by stage for the simulator."""
+    """Add up the layers' times from `profile` for each stage, as `Costs` for the simulator."""
     check_balance(balance, len(layers) - 2)
 
     def total(kind: str) -> tuple[float, ...]:

@@ -3,7 +3,7 @@
 Without a flush, a stage updates its weights while microbatches are in flight. A backward must use
 the weights that its forward used, so older versions are kept until nothing needs them. Version n
 is the weights after n updates. The two methods differ in one function: which version a microbatch
-sees.
+uses.
 """
 
 from collections import Counter
@@ -22,7 +22,7 @@ from shardlab.schedule import Action, generate
 
 
 def newest_version(microbatch: int, rank: int, ranks: int, m: int) -> int:
-    """PipeDream: whatever the stage has when the forward starts, after the warm-up's lag."""
+    """PipeDream: the stage's newest version when the microbatch's forward pass starts."""
     return max(0, microbatch - (ranks - rank - 1)) // m
 
 
@@ -31,33 +31,33 @@ def previous_version(microbatch: int, rank: int, ranks: int, m: int) -> int:
     return max(0, microbatch // m - 1)
 
 
-class Versioned(nn.Module):
-    """A stage whose i-th forward sees version `sees[i]`, and which updates every m backwards."""
+class VersionedStage(nn.Module):
+    """A stage that runs microbatch i with version `version_of[i]`, and updates after every m."""
 
     def __init__(
-        self, stage: nn.Module, optimizer: torch.optim.Optimizer, sees: list[int], m: int
+        self, stage: nn.Module, optimizer: torch.optim.Optimizer, version_of: list[int], m: int
     ) -> None:
         super().__init__()
-        self.stage, self.optimizer, self.sees, self.m = stage, optimizer, sees, m
-        self.users = Counter(sees)  # the backwards still to come, for each version
+        self.stage, self.optimizer, self.version_of, self.m = stage, optimizer, version_of, m
+        self.backwards_left = Counter(version_of)  # the backwards still to come, for each version
         self.forwards = self.updates = 0
         self.versions = {0: self._newest()}
         self.peak_versions = 1
 
     def _newest(self) -> dict[str, Tensor]:
-        """The parameters' own memory, under leaves that gather this version's gradients."""
+        """New leaf tensors on the parameters' memory, which collect this version's gradients."""
         params = self.stage.named_parameters()
         return {name: param.data.requires_grad_(param.requires_grad) for name, param in params}
 
     def forward(self, x: Tensor) -> Tensor:
-        weights = self.versions[self.sees[self.forwards]]
+        weights = self.versions[self.version_of[self.forwards]]
         self.forwards += 1
         return functional_call(self.stage, weights, x)
 
     def after(self, action: Action) -> None:
         if action.kind == "B":
-            version = self.sees[action.microbatch]
-            self.users[version] -= 1
+            version = self.version_of[action.microbatch]
+            self.backwards_left[version] -= 1
             if (action.microbatch + 1) % self.m == 0:
                 self._update(version)
 
@@ -65,7 +65,9 @@ class Versioned(nn.Module):
         """Apply the gradient taken at `version` to the newest weights."""
         for name, param in self.stage.named_parameters():
             param.grad, self.versions[version][name].grad = self.versions[version][name].grad, None
-        self.versions = {n: weights for n, weights in self.versions.items() if self.users[n]}
+        self.versions = {
+            n: weights for n, weights in self.versions.items() if self.backwards_left[n]
+        }
         if self.updates in self.versions:  # still needed, so the optimizer works on a copy
             for param in self.stage.parameters():
                 param.data = param.data.clone()
@@ -95,7 +97,7 @@ def train_without_flush(
     dtype: torch.dtype = torch.float32,
     group: ProcessGroup | None = None,
 ) -> Trained:
-    """Train this rank's stage on `inputs` and `targets` of shape (steps, batch, ...).
+    """Train this rank's stage as PipeDream does. `inputs` and `targets` are (steps, batch, …).
 
     `method` is "stash", where each batch is one microbatch, or "2bw". `loss_fn` is a sum, and
     `tokens` has its divisor for each step. The rest is as in `Pipeline.step`.
@@ -115,8 +117,8 @@ def train_without_flush(
         raise InputError("the first and last stages update at different times: untie the weights")
 
     version = newest_version if method == "stash" else previous_version
-    sees = [version(microbatch, rank, ranks, m) for microbatch in range(steps * m)]
-    versioned = Versioned(stage, optimizer, sees, m)
+    version_of = [version(microbatch, rank, ranks, m) for microbatch in range(steps * m)]
+    versioned = VersionedStage(stage, optimizer, version_of, m)
     # The whole run is a single 1F1B step, with the updates made between its actions.
     losses = Pipeline(generate("1f1b", ranks, steps * m), {rank: versioned}, group).step(
         inputs.flatten(0, 1),

@@ -15,24 +15,24 @@ from torch.optim import Optimizer
 from shardlab.torch_private import copy_each, scale_each
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# Gradients widened at a time. A GPU pays for each batch in kernel launches, so it takes more.
+# Gradient elements converted to fp32 at a time. A GPU takes more, to launch fewer kernels.
 _ELEMENTS_ON_CPU, _ELEMENTS_ON_GPU = 2**20, 2**25
 
 
-def is_emulated(dtype: torch.dtype, device: torch.device) -> bool:
-    """bf16 on a GPU from before Ampere, such as a T4 or a V100."""
+def lacks_hardware_support(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether torch must emulate `dtype`: bf16 on a GPU older than Ampere, such as a T4."""
     on_gpu = dtype == torch.bfloat16 and device.type == "cuda"
     return on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def accumulate_in_fp32(module: nn.Module) -> None:
-    """Have autograd sum microbatches' gradients in fp32: 18 bytes a parameter in place of 16."""
+    """Have autograd sum microbatches' gradients in fp32: 18 bytes per parameter, not 16."""
     for param in module.parameters():
         param.grad_dtype = torch.promote_types(param.dtype, torch.float32)
 
 
 class MasterWeights:
-    """An optimizer over fp32 copies of 16-bit parameters. A wider parameter is its own master."""
+    """An optimizer over fp32 copies of 16-bit parameters. An fp32 parameter needs no copy."""
 
     def __init__(
         self,
@@ -53,8 +53,10 @@ class MasterWeights:
         grads = {name: param.grad for name, param in self.params.items() if param.grad is not None}
         self.zero_grad()
         for names in self._batches(grads):
-            _give([self.masters[name] for name in names], [grads.pop(n) for n in names], factor)
-            self.optimizer.step()  # it passes over the masters that have no gradient
+            _set_master_grads(
+                [self.masters[name] for name in names], [grads.pop(n) for n in names], factor
+            )
+            self.optimizer.step()  # it skips the masters that have no gradient
             self.optimizer.zero_grad()
         self.copy_to_model()
 
@@ -67,7 +69,7 @@ class MasterWeights:
             param.grad = None
 
     def _batches(self, grads: Mapping[str, Tensor]) -> Iterator[list[str]]:
-        """Widening all gradients at once would take 4 more bytes a parameter; so, a few at once."""
+        """Yield a few names at a time, so that only those gradients need an fp32 copy."""
         # An optimizer that communicates, as Muon does, has `rounds` that are the same on every
         # rank. Batches by size would not be, since shards differ in size.
         waiting: dict[Tensor, str] = {self.masters[name]: name for name in grads}
@@ -86,8 +88,8 @@ class MasterWeights:
             yield names
 
 
-def _give(masters: list[nn.Parameter], grads: list[Tensor], factor: float) -> None:
-    """Widen the gradients, and only then unscale them."""
+def _set_master_grads(masters: list[nn.Parameter], grads: list[Tensor], factor: float) -> None:
+    """Convert the gradients to fp32, and only then unscale them."""
     wide = [g if g.dtype == m.dtype else torch.empty_like(m) for m, g in zip(masters, grads)]
     _copy_all(zip(wide, grads))
     if factor != 1:
@@ -97,21 +99,21 @@ def _give(masters: list[nn.Parameter], grads: list[Tensor], factor: float) -> No
 
 
 def _copy_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
-    """Each (target, source). On a GPU that is a few kernels, where a loop has one for each."""
+    """Copy each (target, source) pair. On a GPU that takes a few kernels for all the pairs."""
     if different := [(target, source) for target, source in pairs if target is not source]:
         copy_each(*zip(*different))
 
 
 @dataclass
 class LossScale:
-    """Halves on overflow, and doubles after `patience` steps without one."""
+    """Dynamic loss scaling: halves on overflow, and doubles after `patience` steps without one."""
 
     value: float = 2.0**16
-    calm: int = 0
+    calm: int = 0  # the steps since the scale last changed; checkpoints store it by this name
     patience: int = 1000
 
     def update(self, grad_norm: float) -> bool:
-        """Whether these gradients are usable.
+        """Update the scale, and return whether this step's gradients are finite.
 
         Pass the norm over all ranks, from `gradient_norm`. An overflow in any shard makes it inf or
         NaN everywhere, so the ranks agree on the verdict and the scale with no further message.

@@ -1,7 +1,7 @@
 """A backward pass in two halves: I for the input, now, and W for the weights, later.
 
-For y = x Aᵀ, backward is two matrix products of equal cost: dx = dy A and dA = dyᵀ x. Only dx is
-urgent, because the previous stage waits for it. So I computes dx and puts (x, dy) aside for W.
+For y = x Aᵀ, backward is two matmuls of equal cost: dx = dy A and dA = dyᵀ x. Only dx is
+urgent, because the previous stage waits for it. So I computes dx, and saves (x, dy) for W.
 The gradients of other parameters, such as norms and embeddings, stay in I.
 """
 
@@ -15,16 +15,16 @@ from torch.overrides import TorchFunctionMode
 
 from shardlab.torch_private import has_gradient_hooks
 
-Product = Callable[[], Tensor]  # computes a parameter's gradient when W calls it
+GradFn = Callable[[], Tensor]  # computes a parameter's gradient when W calls it
 
-# A global and not a thread's own: on a GPU, backward runs in a thread of autograd's.
+# This is not thread-local, because on a GPU autograd runs backward in another thread.
 _active: list["SplitBackward"] = []
 
 
-def defer(param: Tensor, product: Product) -> Tensor | None:
+def defer(param: Tensor, product: GradFn) -> Tensor | None:
     """For the backward of a custom layer: return this as the gradient of `param`.
 
-    In an I it leaves the product for W and gives None. In a B it gives the product.
+    During an I, this saves `product` for W and returns None. During a B, it returns `product()`.
     """
     if not _active:
         return product()
@@ -33,30 +33,33 @@ def defer(param: Tensor, product: Product) -> Tensor | None:
 
 
 class _InputGradientOnly(torch.autograd.Function):
-    """`F.linear`, whose backward hands (x, dy) to `put_aside` and computes dx alone."""
+    """`F.linear`, whose backward hands (x, dy) to `save_for_w` and computes dx alone."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, put_aside: Callable, _: Tensor
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, save_for_w: Callable, _: Tensor
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.put_aside = put_aside
+        ctx.save_for_w = save_for_w
         return F.linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, None, None, None, None]:
         x, weight = ctx.saved_tensors
-        ctx.put_aside(x.detach(), dy)
+        ctx.save_for_w(x.detach(), dy)
         dx = dy @ weight.to(dy.dtype) if ctx.needs_input_grad[0] else None  # autocast narrows dy
         return dx, None, None, None, None
 
 
 class SplitBackward(TorchFunctionMode):
-    """Run one forward and its backward under this mode: that is F and I. Then call `weights`."""
+    """Splits a backward pass. Run a forward and its backward in this context, which is F and I.
+
+    Call `weights()` later, which is W.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.deferred: list[tuple[Tensor, Product]] = []
+        self.deferred: list[tuple[Tensor, GradFn]] = []
 
     def __enter__(self) -> Self:
         _active.append(self)
@@ -75,7 +78,7 @@ class SplitBackward(TorchFunctionMode):
         if not (torch.is_grad_enabled() and weight.requires_grad):
             return F.linear(input, weight, bias)
 
-        def put_aside(x: Tensor, dy: Tensor) -> None:
+        def save_for_w(x: Tensor, dy: Tensor) -> None:
             dy = dy.reshape(-1, dy.shape[-1])  # (tokens, out)
             self.deferred.append((weight, lambda: dy.T @ x.reshape(-1, x.shape[-1]).to(dy.dtype)))
             if bias is not None and bias.requires_grad:
@@ -84,11 +87,11 @@ class SplitBackward(TorchFunctionMode):
         # Detached, the parameters get nothing from I. The anchor keeps the layer in the graph
         # even where its input needs no gradient.
         anchor = torch.empty(0, device=weight.device, requires_grad=True)
-        plain_bias = None if bias is None else bias.detach()
-        return _InputGradientOnly.apply(input, weight.detach(), plain_bias, put_aside, anchor)
+        detached_bias = None if bias is None else bias.detach()
+        return _InputGradientOnly.apply(input, weight.detach(), detached_bias, save_for_w, anchor)
 
     def weights(self) -> None:
-        """W. Parameters that have hooks get their gradients through autograd, so those run."""
+        """Run W. A parameter with hooks gets its gradient through autograd, so that they run."""
         views, grads = [], []
         while self.deferred:
             param, product = self.deferred.pop()

@@ -1,17 +1,19 @@
-"""ZeRO: data parallelism that stops keeping N copies of what one rank could keep.
+"""ZeRO: data parallelism in which each of N ranks keeps only 1/N of the model's state.
 
-    stage 1   a rank's optimizer sees only its shard of each parameter
-    stage 2   and each backward's gradients are reduced to that shard at once
-    stage 3   and the shard is all that it keeps of the weights (`zero3.py`)
+    all-reduce = reduce-scatter, then all-gather
 
-An all-reduce is a reduce-scatter and then an all-gather. ZeRO puts the optimizer between the two.
-A shard is a chunk of a parameter's dimension 0. `replicas.py` shows the training loop.
+ZeRO runs the optimizer between those two halves, so each rank updates only its own shard.
+
+    stage 1   shards the optimizer state
+    stage 2   also shards the gradients, by reducing them in every backward pass
+    stage 3   also shards the weights (`zero3.py`)
 """
 
 from collections.abc import Mapping
 
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
 from shardlab.parallel.data import DataParallel
@@ -24,30 +26,42 @@ from shardlab.parallel.engine.buckets import (
     fill_buckets,
 )
 from shardlab.parallel.engine.replicas import Groups, Replicas
-from shardlab.parallel.engine.transport import all_gather, reduce_scatter
-from shardlab.parallel.partial import sum_together
+from shardlab.parallel.engine.transport import all_gather_each
+from shardlab.parallel.engine.zero3 import Zero3 as Zero3
+from shardlab.parallel.engine.zero3 import hollow as hollow
+from shardlab.parallel.partial import all_reduce_together
 from shardlab.parallel.shards import cuts
-from shardlab.parallel.zero3 import Zero3 as Zero3
-from shardlab.parallel.zero3 import hollow as hollow
-from shardlab.parallel.zero3 import layers_of as layers_of
+
+# The plain version of stage 1. It uses only torch.
 
 
-def sharded_step(
-    shard_of: Mapping[nn.Parameter, nn.Parameter], optimizer: Optimizer, group: Group = None
+def plain_zero1_step(
+    shard_of: Mapping[nn.Parameter, nn.Parameter],
+    optimizer: Optimizer,
+    group: ProcessGroup | None = None,
 ) -> None:
-    """The plain version of stage 1, for after backward. `optimizer` is over the shards."""
-    for param, piece in shard_of.items():
-        assert param.grad is not None, "the plain version needs a gradient for every parameter"
-        wait = reduce_scatter([param.grad.contiguous()], group)
-        piece.grad, param.grad = wait()[0], None
+    """Update the model. Call it after backward, in place of `optimizer.step()`.
+
+    `shard_of` maps each parameter to a copy of this rank's chunk of its dimension 0, which the
+    ranks must divide. `optimizer` is built over those shards, so its state is sharded too.
+    """
+    for param, shard in shard_of.items():
+        shard.grad = shard.new_empty(shard.shape)
+        dist.reduce_scatter_single(shard.grad, param.grad, group=group)
+        param.grad = None
     optimizer.step()
-    for param, piece in shard_of.items():
-        wait_for_weights = all_gather([param.data], [piece.data], group)
-        wait_for_weights()
+    for param, shard in shard_of.items():
+        dist.all_gather_single(param.data, shard.data, group=group)
+
+
+# The general version adds buckets, overlap with the backward pass, and uneven shards.
 
 
 class Zero1(Replicas):
-    """The same in buckets. Whole gradients accumulate until a step's last backward."""
+    """ZeRO-1: shards the optimizer state. Use it as `DataParallel`, with the same arguments.
+
+    Full gradients accumulate until a step's last backward pass, which reduce-scatters them.
+    """
 
     def __init__(
         self,
@@ -64,54 +78,55 @@ class Zero1(Replicas):
         self.buckets = Buckets(buckets, send=self._reduce_scatter)
         for bucket in buckets:
             bucket.make_shards()
-            for param, piece in zip(bucket.params, bucket.shards):
-                cut = cuts(piece)[-1]
-                piece.data = param.data[cut.start : cut.stop]  # a view: no memory of its own
+            for param, shard in zip(bucket.params, bucket.shards):
+                cut = cuts(shard)[-1]
+                shard.data = param.data[cut.start : cut.stop]  # a view: no memory of its own
         self._optimize_shards_of(buckets)
 
     def _reduce_scatter(self, bucket: Bucket) -> Wait:
-        self.buckets.wait()  # one message at a time, or whole gradients would pile up in them
+        self.buckets.wait()  # one message at a time, or full gradients would pile up in messages
         return bucket.reduce_to_shards()
 
     def publish(self) -> None:
         """All-gather the updated shards into every rank's weights."""
         self.buckets.wait()
-        waits: list[Wait] = []
-        for bucket in self.buckets:
-            waits.append(bucket.gather_into([param.data for param in bucket.params]))
-            while not bucket.direct and len(waits) > 1:  # a packed message takes memory meanwhile
-                waits.pop(0)()
-        while waits:
-            waits.pop(0)()
+        all_gather_each(
+            ([p.data for p in bucket.params], [s.data for s in bucket.shards], bucket.group)
+            for bucket in self.buckets
+        )
 
 
 class Zero2(Zero1):
-    """Stage 1 with one change: every backward is reduced, so no whole gradient is kept."""
+    """ZeRO-2: as `Zero1`, but every backward pass is reduced, so no full gradient is kept."""
 
     sends_every_backward = True
 
 
 def sum_over_copies(group_of: Mapping[nn.Parameter, Group]) -> None:
-    """HSDP: where several groups of ranks each shard a whole model, sum each shard's copies.
+    """Hybrid sharding (HSDP): sum each shard's gradient over the ranks that hold the same shard.
 
-    Call it once a step, after `wait`, with the group of the ranks that hold each shard.
+    `group_of` maps each shard to the group of those ranks. Call it once per step, after `wait`.
     """
     copied = {
-        piece: group
-        for piece, group in group_of.items()
-        if piece.grad is not None and piece.numel() and dist.get_world_size(group) > 1
+        shard: group
+        for shard, group in group_of.items()
+        if shard.grad is not None and shard.numel() and dist.get_world_size(group) > 1
     }
     for bucket in fill_buckets(copied, BUCKET_BYTES):
-        grads = [piece.grad for piece in bucket.params if piece.grad is not None]
-        sum_together(grads, bucket.group)
+        grads = [shard.grad for shard in bucket.params if shard.grad is not None]
+        all_reduce_together(grads, bucket.group)
 
 
 STAGES = (DataParallel, Zero1, Zero2, Zero3)
+"""`STAGES[n]` is the class of ZeRO's stage n. Stage 0 is data parallelism."""
 
 
 def state_bytes(
     parameters: float, ranks: int, stage: int, held: tuple[int, int, int] = (4, 4, 8)
 ) -> float:
-    """The model state on a rank. `held` is bytes a parameter of weights, gradients, optimizer."""
-    whole, sharded = held[: 3 - stage], held[3 - stage :]
-    return parameters * (sum(whole) + sum(sharded) / ranks)
+    """The bytes of model state on one rank.
+
+    `held` is the bytes per parameter of the weights, the gradients and the optimizer state.
+    """
+    replicated, sharded = held[: 3 - stage], held[3 - stage :]
+    return parameters * (sum(replicated) + sum(sharded) / ranks)

@@ -1,170 +1,115 @@
-"""ZeRO-3, or FSDP: a layer's weights exist only while it runs.
+"""ZeRO-3, which torch calls FSDP: a layer's full weights exist only while that layer runs.
 
-    forward    gather the layer, run it, free it
-    backward   gather it again, run it, free it, and reduce-scatter its gradients
+Each of N ranks keeps 1/N of every layer's weights, gradients and optimizer state. As in data
+parallelism, each rank has different tokens. For each layer:
 
-That is the plain version. The one speed-up is that the next layer is on its way meanwhile.
+    forward    all-gather the weights, run the layer, free the weights
+    backward   all-gather them again, run the layer's backward, free them, and
+               reduce-scatter the gradients, so that each rank gets the sum for its shard
+
+That is three collectives of the model's size per step, where data parallelism needs the equivalent
+of two. A step on a `GPT` whose config has `tied=False` looks like this:
+
+    layers = [ShardedLayer(layer) for layer in (model.embed, *model.blocks, model.head)]
+    optimizer = torch.optim.AdamW([layer.shard for layer in layers])
+    loss = token_loss(model(tokens), targets) / (N * targets.numel())
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+The ranks' gradients are summed. We get their mean because the loss is divided by all ranks' tokens.
+
+This file is the plain version, and uses only torch. `shardlab train` uses the general version, in
+`engine/zero3.py`. That one also *prefetches*: it gathers the next layer while the current one runs.
+It supports tied weights, unused parameters and `state_dict` too.
 """
 
-import math
-from collections import defaultdict
-from collections.abc import Sequence
-from functools import partial
-
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
-
-from shardlab.errors import InputError
-from shardlab.parallel.engine.buckets import Bucket, Buckets, Group, fill_buckets
-from shardlab.parallel.engine.replicas import Groups, Replicas
-from shardlab.parallel.engine.unsharded import Wholes, serve_state_dict
-from shardlab.torch_private import tree_leaves
+from torch.distributed import ProcessGroup
 
 
-class Zero3(Replicas):
-    """`layers` must run in the order given, on every rank, and hold all the parameters.
+class ShardedLayer:
+    """Shards the parameters of `layer` over `group`, and adds hooks that gather them when needed.
 
-    A layer travels in one bucket, unless `bucket_bytes` sets a limit. So that the model need never
-    exist whole, its parameters may be `hollow`; fill the shards afterwards.
-
-    With `keep_gathered`, weights and gradients stay whole from a step's first microbatch to its
-    last backward: one gather and one reduction a step, for nearly the memory of stage 1.
+    Every rank must start with the same weights. The layer must return one tensor, share no
+    parameter with another layer, and give each of its parameters a gradient in every backward pass.
     """
 
-    def __init__(
-        self,
-        module: nn.Module,
-        group: Group = None,
-        *,
-        layers: Sequence[nn.Module] | None = None,
-        groups: Groups = None,
-        bucket_bytes: float = math.inf,
-        broadcast: bool = True,
-        find_unused: bool = False,
-        keep_gathered: bool = False,
-    ) -> None:
-        super().__init__(module, group, groups, broadcast, find_unused)
-        self._layers = layers_of(module) if layers is None else list(layers)
-        self._spans = self._buckets_by_layer(bucket_bytes)
-        last_first = sorted(self._spans, key=lambda bucket: -self._spans[bucket].start)
-        self.buckets = Buckets(last_first, send=Bucket.reduce_to_shards)
-        self._wholes: dict[Bucket, Wholes] = {}
-        for bucket in last_first:
-            bucket.make_shards()
-            self._wholes[bucket] = Wholes(bucket)
-        self._optimize_shards_of(last_first)
-        serve_state_dict(module, last_first)
+    def __init__(self, layer: nn.Module, group: ProcessGroup | None = None) -> None:
+        self.group = group
+        self.params = list(layer.parameters())
+        rank, ranks = dist.get_rank(group), dist.get_world_size(group)
 
-        self._requested: list[Bucket] = []  # whole now, or on the way
-        self._in_backward: int | None = None  # the layer that backward has reached
-        self._overlap = True
-        self._keep_gathered, self._in_last_backward = keep_gathered, False
-        module.register_load_state_dict_pre_hook(lambda *_: self.publish())
-        for index, layer in enumerate(self._layers):
-            layer.register_forward_pre_hook(partial(self._before_forward, index), prepend=True)
-            layer.register_forward_hook(partial(self._after_forward, index))
+        # One flat buffer holds all the layer's weights, so that one collective moves them.
+        sizes = [param.numel() for param in self.params]
+        self.padding = -sum(sizes) % ranks  # zeros at the end, which make the shards equal
+        self._full = self.flatten([param.data for param in self.params])
+        chunks = self._full[: sum(sizes)].split(sizes)
+        self._views = [chunk.view_as(param) for chunk, param in zip(chunks, self.params)]
+        self.shard = nn.Parameter(self._full.chunk(ranks)[rank].clone())  # the optimizer updates it
+        self.free()
 
-    def _buckets_by_layer(self, limit: float) -> dict[Bucket, range]:
-        """Each with the layers during which it is whole: for a tied weight, first to last."""
-        users: dict[Tensor, list[int]] = defaultdict(list)
-        for index, layer in enumerate(self._layers):
-            for param in layer.parameters():
-                users[param].append(index)
-        by_span: dict[range, dict[nn.Parameter, Group]] = defaultdict(dict)
-        for name, param in self.module.named_parameters():
-            if not users[param]:
-                raise InputError(f"{name} is in none of the layers; pass layers=")
-            by_span[range(users[param][0], users[param][-1] + 1)][param] = self.group_of[param]
-        return {
-            bucket: span
-            for span, params in by_span.items()
-            for bucket in fill_buckets(params, limit, sharded=True)
-        }
+        layer.register_forward_pre_hook(self.before_forward)
+        layer.register_forward_hook(self.after_forward)
+        for param in self.params:
+            param.register_post_accumulate_grad_hook(self.after_gradient)
 
-    def _before_forward(self, index: int, *_: object) -> None:
-        recomputing = self._in_backward is not None
-        needed = (index,) if recomputing else (index, index + 1)
-        self._free_all_but(*needed)
-        self._gather(*needed)
+    def flatten(self, tensors: list[Tensor]) -> Tensor:
+        """Join the layer's weights, or its gradients, into one padded vector."""
+        return F.pad(torch.cat([tensor.flatten() for tensor in tensors]), (0, self.padding))
 
-    def _after_forward(self, index: int, layer: nn.Module, inputs: object, output: object) -> None:
-        if index == len(self._layers) - 1:
-            self._free_all_but()
-        for tensor in tree_leaves(output):
-            if isinstance(tensor, Tensor) and tensor.requires_grad:
-                tensor.register_hook(partial(self._before_layers_backward, index))
+    # In the forward pass, autograd saves its own views of the weights, such as `weight.T`, for the
+    # backward pass. They keep the buffer's memory alive, whatever we assign to the parameters. So
+    # to free that memory, we resize the buffer's *storage*, which all the views share, to 0 bytes.
+    # The views keep their shapes. When we grow the storage and fill it, they are valid again.
+    # Assigning to `param.data` makes a parameter point to other memory, and copies nothing.
 
-    def before_backward(self, *, last: bool = True, overlap: bool = True) -> None:
-        """Without `keep_gathered`, every backward is reduced, whether it is the `last` or not."""
-        self._in_last_backward, self._overlap = last, overlap
-        # Gathers and reductions share a group, so both go at layer boundaries, which every rank
-        # reaches in the same order whichever parameters it used.
-        if last or not self._keep_gathered:
-            self.buckets.expect(send_when_full=False)
+    def gather(self) -> None:
+        """Give the layer its full weights. Every rank must call this at the same point."""
+        self._full.untyped_storage().resize_(self._full.numel() * self._full.element_size())
+        dist.all_gather_single(self._full, self.shard.data, group=self.group)
+        for param, view in zip(self.params, self._views):
+            param.data = view
 
-    def _before_layers_backward(self, index: int, grad: Tensor) -> None:
-        """Backward is about to enter this layer, so it has finished with all the later ones."""
-        self._in_backward = index
-        self._free_all_but()
-        if self._overlap:
-            self._reduce_layers_after(index)
-        self._gather(index, index - 1)
+    def free(self) -> None:
+        """Release the full weights, and leave the layer with empty parameters."""
+        for param in self.params:
+            param.data = param.new_empty(0)  # reading a view of freed storage would crash Python
+        self._full.untyped_storage().resize_(0)
 
-    def after_backward(self) -> None:
-        self._in_backward = None
-        self._free_all_but()
-        self._reduce_layers_after(-1)
-        self._in_last_backward = False
+    # The four hooks, in the order in which they run.
 
-    def publish(self) -> None:
-        """The next forward gathers the new weights, so none of the old may be left."""
-        while self._requested:
-            self._wholes[self._requested.pop()].free()
+    def before_forward(self, layer: nn.Module, inputs: object) -> None:
+        if any(param.grad is not None for param in self.params):  # `after_gradient` never finished
+            raise RuntimeError(f"a parameter of this {type(layer).__name__} got no gradient")
+        self.gather()
 
-    def _reduce_layers_after(self, index: int) -> None:
-        due = sum(self._spans[bucket].start > index for bucket in self.buckets.unsent)
-        if due:
-            self.buckets.wait()  # one layer's gradients in flight at a time
-        for _ in range(due):
-            self.buckets.send_next()
+    def after_forward(self, layer: nn.Module, inputs: object, output: Tensor) -> Tensor:
+        self.free()
+        if output.requires_grad:  # False under torch.no_grad(), where no backward will follow
+            output.register_hook(self.before_backward)
+        return output.clone()  # the hook could be lost if the caller changed `output` in place
 
-    def _gather(self, now: int, soon: int | None = None) -> None:
-        """Have the layer `now` whole, and the layer `soon` on its way."""
-        for bucket in self._request(now):
-            self._wholes[bucket].arrive()
-        if soon is not None:
-            self._request(soon)
+    def before_backward(self, grad_output: Tensor) -> None:
+        """Runs when the gradient of the layer's output is ready, just before the layer needs it."""
+        self.gather()
 
-    def _request(self, index: int) -> list[Bucket]:
-        buckets = [bucket for bucket, span in self._spans.items() if index in span]
-        for bucket in buckets:
-            if bucket not in self._requested:
-                self._requested.append(bucket)
-                self._wholes[bucket].request()
-        return buckets
+    def after_gradient(self, _param: Tensor) -> None:
+        """Runs each time that a parameter gets its gradient, and acts after the last of them.
 
-    def _free_all_but(self, *keep: int) -> None:
-        if self._keep_gathered and not self._in_last_backward:
+        Autograd computes an operation's input and weight gradients together. So when all the
+        weights have their gradients, no operation needs the weights any more.
+        """
+        grads = [param.grad for param in self.params if param.grad is not None]
+        if len(grads) < len(self.params):
             return
-        if self._keep_gathered and self._in_backward is not None:
-            keep += tuple(range(self._in_backward))  # backward has yet to reach them
-        if self._in_backward is not None:  # a recomputed forward must leave backward its weights
-            keep += (self._in_backward, self._in_backward - 1)
-        for bucket in list(self._requested):
-            if not any(index in self._spans[bucket] for index in keep):
-                self._requested.remove(bucket)
-                self._wholes[bucket].free()
-
-
-def layers_of(module: nn.Module) -> list[nn.Module]:
-    """The children that have parameters, with lists opened: for a GPT, embed, blocks and head."""
-    lists = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-    layers: list[nn.Module] = []
-    for child in module.children():
-        layers += child.children() if isinstance(child, lists) else [child]
-    return [layer for layer in layers if list(layer.parameters())]
-
-
-def hollow(param: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """A tensor of `param`'s shape, all of whose elements share one place in memory."""
-    return torch.zeros((), device=device, dtype=dtype).expand(param.shape)
+        self.free()
+        summed = torch.empty_like(self.shard)
+        dist.reduce_scatter_single(summed, self.flatten(grads), group=self.group)
+        # Add to the gradient of earlier microbatches, if there were any.
+        self.shard.grad = summed if self.shard.grad is None else self.shard.grad + summed
+        for param in self.params:
+            param.grad = None  # frees the full gradient

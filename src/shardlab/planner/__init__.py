@@ -16,7 +16,7 @@ from shardlab.planner.models import MODELS, find_config
 from shardlab.planner.prediction import Plan, estimate
 from shardlab.planner.search import FRAMEWORKS, plan, rank_layouts
 
-CONFIGS = MODELS  # the manual uses both names
+CONFIGS = MODELS  # Another name for `MODELS`.
 
 __all__ = [
     "CONFIGS",

@@ -13,7 +13,7 @@ _llama = partial(Config, key_heads=8, tied=False, **LLAMA_STYLE)
 _qwen3 = partial(_llama, vocab=151936, head_size=128, qk_norm=True)
 _qwen3_moe = partial(_qwen3, key_heads=4, experts=128, top_k=8)
 
-MODELS = {
+MODELS = {  # The `Config` of each well-known model, by name.
     **PRESETS,
     "gpt2": Config(vocab=50257, positions=1024, layers=12, width=768, heads=12),
     "gpt3": Config(vocab=50257, positions=2048, layers=96, width=12288, heads=96),

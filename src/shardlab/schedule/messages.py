@@ -20,10 +20,10 @@ class Message(NamedTuple):
 
     source: int
     target: int
-    feeds: Action  # the F or B that needs it; an I is also written as B here
+    needed_by: Action  # the F or B that needs it; an I is also written as B here
 
 
-class Turn(NamedTuple):
+class Instruction(NamedTuple):
     """One instruction for a rank: post `posts`, wait for the oldest `waits`, and run `slot`."""
 
     posts: list[Message]
@@ -37,7 +37,7 @@ def consumer(action: Action) -> Action:
     return Action(stage + 1, "F", microbatch) if kind == "F" else Action(stage - 1, "B", microbatch)
 
 
-def plan_messages(schedule: Schedule, costs: Costs | None = None) -> list[list[Turn]]:
+def plan_messages(schedule: Schedule, costs: Costs | None = None) -> list[list[Instruction]]:
     """Return each rank's instructions. Any costs are safe, and accurate costs minimize waiting."""
     if costs and not all(map(all, costs.table(schedule.stages).values())):
         costs = None  # with actions of zero duration, the order of messages would be ambiguous
@@ -47,11 +47,11 @@ def plan_messages(schedule: Schedule, costs: Costs | None = None) -> list[list[T
     timed_messages = []
     for rank, row in enumerate(schedule.rows):
         for slot, end in zip(row, ends[rank]):
-            for feeds in (consumer(action) for action in slot if action.kind != "W"):
-                if 0 <= feeds.stage < schedule.stages:
-                    target = owners[feeds.stage * m + feeds.microbatch]
+            for needed_by in (consumer(action) for action in slot if action.kind != "W"):
+                if 0 <= needed_by.stage < schedule.stages:
+                    target = owners[needed_by.stage * m + needed_by.microbatch]
                     if target != rank:
-                        timed_messages.append((end, Message(rank, target, feeds)))
+                        timed_messages.append((end, Message(rank, target, needed_by)))
 
     # Both ranks post a message in the last gap between their actions that is not after its send
     # time.
@@ -74,12 +74,12 @@ def _post_receives_early(rank: int, posts: list[list[Message]]) -> None:
             before.append(current.pop(0))
 
 
-def _turns(row: tuple[Slot, ...], posts: list[list[Message]]) -> list[Turn]:
-    position = {message.feeds: n for n, message in enumerate((x for p in posts for x in p), 1)}
-    turns, waited = [], 0
+def _turns(row: tuple[Slot, ...], posts: list[list[Message]]) -> list[Instruction]:
+    position = {message.needed_by: n for n, message in enumerate((x for p in posts for x in p), 1)}
+    instructions, waited = [], 0
     for slot, before in zip(row, posts):
         inputs = [a._replace(kind="B") if a.kind == "I" else a for a in slot]
         needed = max(waited, *(position.get(action, 0) for action in inputs))
-        turns.append(Turn(before, needed - waited, slot))
+        instructions.append(Instruction(before, needed - waited, slot))
         waited = needed
-    return [*turns, Turn(posts[-1], len(position) - waited, ())]
+    return [*instructions, Instruction(posts[-1], len(position) - waited, ())]

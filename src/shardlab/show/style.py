@@ -16,19 +16,19 @@ from matplotlib.figure import Figure
 
 # Each color has one meaning in every figure.
 FORWARD = ACTIVATIONS = "#0072B2"  # blue: the forward pass, and the tensors that it makes
-BACKWARD = GRADIENTS = "#E69F00"  # orange
+BACKWARD = GRADIENTS = "#E69F00"  # orange: the backward pass, and gradients
 INPUT_GRADIENT = "#CC79A7"  # pink: the first half of a split backward pass
 WEIGHT_GRADIENT = "#A6761D"  # brown: its second half
 COMPUTE = "#56B4E9"  # light blue: work that is not marked as forward or backward
 COMMUNICATION = "#7B52AB"  # purple
-WEIGHTS = "#2CA02C"  # green
+WEIGHTS = "#2CA02C"  # green: weights
 OPTIMIZER = "#B8D12E"  # lime: the optimizer's state, and its step
 HOST = "#F0E442"  # yellow: the CPU that drives a GPU
 ERROR = "#E41A1C"  # red: a hang, a failure, a wrong value or a limit that is exceeded
 IDLE = "#E6E6E6"  # grey: waiting. Nothing else is filled with grey
 INK = "#222222"  # text and outlines
 NEUTRAL = "#FFFFFF"  # a box with none of these meanings, such as a tensor that every rank has
-GUIDE = "#555555"  # reference lines and secondary text; never a fill
+GUIDE = "#555555"  # dark grey: reference lines and secondary text; never a fill
 # For telling apart ranks, or other things that a legend names: Paul Tol's muted scheme.
 PALETTE = ("#44AA99", "#882255", "#999933", "#332288", "#DDCC77", "#CC6677", "#117733", "#AA4499")
 

@@ -12,7 +12,7 @@ from shardlab.show.widgets import explorer, powers_of_two
 from shardlab.trace import Trace
 
 PARTS = {"weights": style.WEIGHTS, "gradients": style.GRADIENTS, "optimizer state": style.OPTIMIZER}
-STAGE_NAMES = ("data parallel", "stage 1", "stage 2", "stage 3")
+STAGE_NAMES = ("data parallel", "stage 1", "stage 2", "stage 3")  # Labels, by ZeRO stage.
 _BYTES_PER_PARAMETER = {"2 + 2 + 12": (2, 2, 12), "2 + 4 + 12": (2, 4, 12), "4 + 4 + 8": (4, 4, 8)}
 
 

@@ -1,4 +1,4 @@
-"""All the schemes in one trainer, with its checkpoints and its loop."""
+"""A trainer that combines all the strategies, with checkpoints and a training loop."""
 
 from shardlab.train.layout import Layout, Mesh
 from shardlab.train.trainer import Trainer

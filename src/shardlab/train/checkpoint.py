@@ -1,8 +1,9 @@
-"""Checkpoints that do not remember the layout that wrote them.
+"""Checkpoints that can be loaded under any layout.
 
-Each rank tells `torch.distributed.checkpoint` which box of which one-process tensor it holds.
-Saving writes each box once, and loading reads whatever overlaps the boxes that a rank holds now.
-A checkpoint is written under another name and renamed when whole, so one that exists is complete.
+Each rank tells `torch.distributed.checkpoint` which shards it holds, by their global offsets in the
+unsharded tensors. Saving writes each shard once. Loading reads the saved shards that overlap those
+that the rank now holds. We write to a temporary directory and then rename it, so a checkpoint that
+exists is complete.
 """
 
 import json
@@ -29,23 +30,27 @@ from shardlab.parallel.shards import cuts
 from shardlab.train.trainer import Trainer
 
 FORMAT = 1
-# What each optimizer keeps for a parameter: torch's name for it, and how its key begins.
+# What each optimizer keeps for a parameter: torch's name for it, and the prefix of its key.
 _ADAM = {"exp_avg": "adam.exp_avg", "exp_avg_sq": "adam.exp_avg_sq"}
 _MUON = {"momentum_buffer": "muon.momentum"}
 
 
 @dataclass(frozen=True)
 class Progress:
+    """How far a run has come: the `step`, and the `place` in the data."""
+
     step: int = 0
     place: int = 0  # sequences read so far
 
 
 @dataclass(frozen=True)
-class _Box:
+class _Shard:
+    """A part of the tensor `key`, whose unsharded shape is `full_shape`."""
+
     key: str
     tensor: Tensor
     chunk: dcp.ChunkStorageMetadata
-    whole: torch.Size
+    full_shape: torch.Size
 
     @property
     def index(self) -> MetadataIndex:
@@ -53,7 +58,7 @@ class _Box:
 
 
 def _offsets(master: Tensor) -> list[tuple[slice, list[int]]]:
-    """Runs of its rows, each with its offset in the unsharded tensor. A fused layer has several."""
+    """Slices of a shard's rows, each with its global offset. Only a fused layer has several."""
     runs = [(0, len(master), [0] * master.ndim)]  # the first row, the end, and the offset
     for cut in reversed(cuts(master)):
         found, stored = [], 0
@@ -70,8 +75,8 @@ def _offsets(master: Tensor) -> list[tuple[slice, list[int]]]:
     return [(slice(first, end), offset) for first, end, offset in runs]
 
 
-def _boxes(trainer: Trainer) -> list[_Box]:
-    boxes = []
+def _local_shards(trainer: Trainer) -> list[_Shard]:
+    shards = []
     for name, master in trainer.optimizer.masters.items():
         name, state = trainer.canonical[name], trainer.optimizer.optimizer.state[master]
         moments = _MUON if name in trainer.muon_matrices else _ADAM
@@ -80,15 +85,17 @@ def _boxes(trainer: Trainer) -> list[_Box]:
         }
         for rows, offset in _offsets(master) if master.numel() else ():
             chunk = dcp.ChunkStorageMetadata(torch.Size(offset), master[rows].shape)
-            whole = torch.Size(trainer.shapes[name])
-            boxes += [_Box(key, tensor[rows], chunk, whole) for key, tensor in tensors.items()]
-    return boxes
+            full_shape = torch.Size(trainer.shapes[name])
+            shards += [
+                _Shard(key, tensor[rows], chunk, full_shape) for key, tensor in tensors.items()
+            ]
+    return shards
 
 
-class _SaveBoxes(dcp.DefaultSavePlanner):
-    def __init__(self, boxes: list[_Box]) -> None:
+class _SavePlanner(dcp.DefaultSavePlanner):
+    def __init__(self, shards: list[_Shard]) -> None:
         super().__init__(flatten_state_dict=False)
-        self.boxes = {box.index: box for box in boxes}  # the base class drops other ranks' replicas
+        self.shards = {shard.index: shard for shard in shards}  # the base class drops replicas
 
     def create_local_plan(self) -> dcp.SavePlan:
         items = [
@@ -96,35 +103,35 @@ class _SaveBoxes(dcp.DefaultSavePlanner):
                 index,
                 WriteItemType.SHARD,
                 tensor_data=TensorWriteData(
-                    box.chunk, TensorProperties(box.tensor.dtype), box.whole
+                    shard.chunk, TensorProperties(shard.tensor.dtype), shard.full_shape
                 ),
             )
-            for index, box in self.boxes.items()
+            for index, shard in self.shards.items()
         ]
         return dcp.SavePlan(items)
 
     def lookup_object(self, index: MetadataIndex) -> Tensor:
-        return self.boxes[index].tensor
+        return self.shards[index].tensor
 
 
-class _LoadBoxes(dcp.DefaultLoadPlanner):
-    def __init__(self, boxes: list[_Box]) -> None:
+class _LoadPlanner(dcp.DefaultLoadPlanner):
+    def __init__(self, shards: list[_Shard]) -> None:
         super().__init__(flatten_state_dict=False)
-        self.boxes = {box.index: box for box in boxes}
+        self.shards = {shard.index: shard for shard in shards}
 
     def create_local_plan(self) -> dcp.LoadPlan:
         saved: Any = self.metadata.state_dict_metadata  # type: ignore[union-attr]
         items = []
-        for box in self.boxes.values():
-            items += create_read_items_for_chunk_list(box.key, saved[box.key], [box.chunk])
+        for shard in self.shards.values():
+            items += create_read_items_for_chunk_list(shard.key, saved[shard.key], [shard.chunk])
         return dcp.LoadPlan(items)
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return self.boxes[index].tensor
+        return self.shards[index].tensor
 
 
 def on_first_rank(action: Callable[[], object], device: torch.device) -> None:
-    """Do something to the files on rank 0. If it fails, every rank raises the same error."""
+    """Call `action` on rank 0. If it fails, every rank raises the same error."""
     failure = [""]
     if dist.get_rank() == 0:
         try:
@@ -153,42 +160,46 @@ def latest(folder: Path) -> Path | None:
 
 
 def describe(path: Path) -> tuple[Config, Progress, LossScale | None]:
+    """Read a checkpoint's metadata, and check that its files have their full sizes."""
     try:
-        notes = json.loads((path / "checkpoint.json").read_text())
-        if notes["format"] != FORMAT:
+        metadata = json.loads((path / "checkpoint.json").read_text())
+        if metadata["format"] != FORMAT:
             raise InputError(
-                f"{path} has format {notes['format']} and this shardlab reads {FORMAT}: use the "
+                f"{path} has format {metadata['format']} and this shardlab reads {FORMAT}: use the "
                 "version that wrote it"
             )
-        for name, size in notes["files"].items():
+        for name, size in metadata["files"].items():
             if (path / name).stat().st_size != size:
                 raise OSError(f"{name} is not its {size} bytes long")
-        scale = notes["loss_scale"] and LossScale(**notes["loss_scale"])
-        return Config(**notes["config"]), Progress(**notes["progress"]), scale
+        scale = metadata["loss_scale"] and LossScale(**metadata["loss_scale"])
+        return Config(**metadata["config"]), Progress(**metadata["progress"]), scale
     except (OSError, UnicodeError, json.JSONDecodeError, LookupError, TypeError) as error:
         raise InputError(f"{path} is damaged ({error}): restore it from a copy") from error
 
 
 def _shapes(path: Path, config: Config) -> dict[str, tuple[int, ...]]:
-    """Of the model's parameters. A checkpoint that lists none is of a `GPT`."""
+    """The parameters' shapes. A checkpoint that does not list them holds a `GPT`."""
     listed = json.loads((path / "checkpoint.json").read_text()).get("shapes")
     return {name: tuple(shape) for name, shape in listed.items()} if listed else config.shapes()
 
 
 def _optimizer(path: Path) -> str:
-    """A checkpoint that names none is of AdamW."""
+    """The optimizer's name. A checkpoint that does not name it used AdamW."""
     return json.loads((path / "checkpoint.json").read_text()).get("optimizer", "adamw")
 
 
 def save(trainer: Trainer, progress: Progress, folder: Path) -> Path:
-    """Every rank calls this. The checkpoint before it goes only once the new one is on the disk."""
+    """Write a checkpoint into `folder`, and return its path. Every rank must call this.
+
+    The previous checkpoint is deleted only when the new one is on the disk.
+    """
     path, partial = folder / f"step-{progress.step:06d}", folder / "partial"
 
     def clear() -> None:
         shutil.rmtree(partial, ignore_errors=True)
 
     def commit() -> None:
-        notes = {
+        metadata = {
             "format": FORMAT,
             "config": asdict(trainer.config),
             "shapes": trainer.shapes,
@@ -197,7 +208,7 @@ def save(trainer: Trainer, progress: Progress, folder: Path) -> Path:
             "loss_scale": trainer.scale and asdict(trainer.scale),
             "files": {file.name: file.stat().st_size for file in partial.iterdir()},
         }
-        write_whole(partial / "checkpoint.json", json.dumps(notes, indent=2))
+        write_atomically(partial / "checkpoint.json", json.dumps(metadata, indent=2))
         partial.rename(path)
         _sync(folder)
         for step, older in _complete(folder).items():
@@ -217,7 +228,7 @@ def save(trainer: Trainer, progress: Progress, folder: Path) -> Path:
 
     on_first_rank(clear, trainer.device)
     try:
-        dcp.save({}, checkpoint_id=partial, planner=_SaveBoxes(_boxes(trainer)))
+        dcp.save({}, checkpoint_id=partial, planner=_SavePlanner(_local_shards(trainer)))
     except dcp.CheckpointException as error:  # raised on every rank, with each one's failure
         cause = next(iter(error.failures.values()))[0]
         on_first_rank(lambda: give_up(cause), trainer.device)
@@ -226,7 +237,7 @@ def save(trainer: Trainer, progress: Progress, folder: Path) -> Path:
 
 
 def load(trainer: Trainer, path: Path) -> Progress:
-    """Every rank calls this, in any layout and precision."""
+    """Load a checkpoint that any layout and precision wrote. Every rank must call this."""
     config, progress, scale = describe(path)
     if config != trainer.config or _shapes(path, config) != trainer.shapes:
         raise InputError(f"{path} holds another model: resume with the one that it was trained as")
@@ -241,11 +252,11 @@ def load(trainer: Trainer, path: Path) -> Progress:
         state = {moment: torch.zeros_like(master) for moment in _ADAM}
         state["step"] = torch.tensor(progress.step, dtype=torch.float32, device=master.device)
         trainer.optimizer.optimizer.state[master] = state
-    boxes = _boxes(trainer)
-    planner = _LoadBoxes(boxes)
+    shards = _local_shards(trainer)
+    planner = _LoadPlanner(shards)
     _read(path, {}, planner=planner)
-    for box in boxes:  # a rank may hold a tied weight twice
-        box.tensor.copy_(planner.boxes[box.index].tensor)
+    for shard in shards:  # a rank may hold a tied weight twice
+        shard.tensor.copy_(planner.shards[shard.index].tensor)
     trainer.publish()
     if trainer.scale and scale:
         trainer.scale = scale
@@ -253,7 +264,7 @@ def load(trainer: Trainer, path: Path) -> Progress:
 
 
 def read_weights(path: Path) -> Weights:
-    """A checkpoint's weights, for one process with no ranks."""
+    """Read a checkpoint's full weights in one process, with no process group."""
     config = describe(path)[0]
     state = {n: torch.empty(shape, device="cpu") for n, shape in _shapes(path, config).items()}
     with warnings.catch_warnings():
@@ -269,7 +280,7 @@ def _read(path: Path, state: dict[str, Tensor], **options: Any) -> None:
         raise InputError(f"{path} is damaged and cannot be read: restore it from a copy") from error
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str) -> None:
     """Replace a file so that a kill at any moment leaves the old text or the new."""
     partial = path.with_name(f"{path.name}.partial")
     partial.write_text(text)

@@ -1,4 +1,4 @@
-"""A run's last checkpoint as a folder that transformers loads."""
+"""Exporting a run's last checkpoint as a folder that transformers loads."""
 
 import json
 import shutil
@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 
-from shardlab.data.corpus import counts_of
+from shardlab.data.corpus import load_loss_mask
 from shardlab.data.vocabulary import END_OF_TEXT, Vocabulary, byte_tokenizer
 from shardlab.errors import InputError
 from shardlab.model import PRESETS, huggingface
@@ -32,15 +32,15 @@ def export(run: Path, target: Path, dtype: torch.dtype | None = None) -> Path:
     config, weights = checkpoint.describe(saved)[0], checkpoint.read_weights(saved)
     vocabulary = Vocabulary(config.vocab, original)
     dtype = dtype or (huggingface.stored_dtype(original) if original else torch.float32)
-    # Written beside the target and then moved, so that a failure leaves no half of a model. The
+    # Written beside the target and then moved, so that a failure leaves no partial model. The
     # name is fixed, so that the next export clears what a killed one left.
     partial = target.absolute().with_name(f".{target.absolute().name}.partial")
     try:
         shutil.rmtree(partial, ignore_errors=True)
         huggingface.save_model(config, weights, partial, vocabulary.end, dtype=dtype, like=original)
         _write_tokenizer(partial, vocabulary, config.positions)
-        if counts_of(run / tokens) is not None:  # the template that it was trained with
-            template = vocabulary.for_chat.get_chat_template()
+        if load_loss_mask(run / tokens) is not None:  # the template that it was trained with
+            template = vocabulary.chat_tokenizer.get_chat_template()
             (partial / "chat_template.jinja").write_text(template, encoding="utf-8")
         partial.replace(target)
     except (OSError, SafetensorError) as error:
@@ -53,7 +53,7 @@ def export(run: Path, target: Path, dtype: torch.dtype | None = None) -> Path:
 
 
 def _write_tokenizer(folder: Path, vocabulary: Vocabulary, positions: int) -> None:
-    if vocabulary.folder and not vocabulary.is_gpt2s:
+    if vocabulary.folder and not vocabulary.is_gpt2:
         for name in huggingface.TEXT_FILES:
             if (vocabulary.folder / name).exists():
                 shutil.copyfile(vocabulary.folder / name, folder / name)

@@ -1,10 +1,10 @@
-"""From a job's settings to the rows that it trains and evaluates on."""
+"""Checking a job's data files, and tokenizing them into its run folder."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from shardlab.data.store import Source, retell, store, tokens_name
+from shardlab.data.store import Source, repeat_notices, store, tokens_name
 from shardlab.data.vocabulary import Vocabulary
 from shardlab.encoding import Tell
 from shardlab.errors import InputError
@@ -17,7 +17,7 @@ def listed(files: Files) -> tuple[str, ...]:
 
 
 def readable(given: str | Path | Sequence[str | Path], flag: str) -> Files:
-    """With absolute paths."""
+    """Check that the files can be read, and return their absolute paths."""
     names = [given] if isinstance(given, (str, Path)) else given
     paths = [Path(name).expanduser() for name in names]
     for path in paths:
@@ -37,13 +37,13 @@ def tokens_of(
     vocabulary: Vocabulary,
     encoding: str | None,
     folder: Path,
-    tell: Tell,
+    notify: Tell,
     *,
     saved: str | None = None,
     given_again: bool = False,
     flag: str = "--data",
 ) -> Path:
-    """Their tokens' file in a run's folder. A resumed run must arrive at the one it `saved`."""
+    """Tokenize `files` into the run's folder. A resumed run must get the token file it `saved`."""
     paths = listed(files)
     if saved and not given_again and (folder / saved).exists():
         path = folder / saved
@@ -56,6 +56,6 @@ def tokens_of(
         if saved not in (None, path.name):
             raise InputError(f"{folder} was trained on other text: use that, or another --out")
         if not (saved and path.exists()):
-            store(path, Source(paths, vocabulary, encoding), tell)
-    retell(path, paths, tell)
+            store(path, Source(paths, vocabulary, encoding), notify)
+    repeat_notices(path, paths, notify)
     return path

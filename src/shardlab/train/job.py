@@ -10,20 +10,21 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from shardlab.data.corpus import Corpus
-from shardlab.data.splits import corpora, fitting_seq
-from shardlab.data.text import Tell
+from shardlab.data.splits import conversation_seq, split_corpus
 from shardlab.data.vocabulary import Vocabulary
+from shardlab.encoding import Tell
 from shardlab.errors import InputError
 from shardlab.model import PRESETS, Config, huggingface
+from shardlab.model.hf_config import read_config
 from shardlab.parallel.precision import DTYPES
 from shardlab.train import checkpoint
 from shardlab.train.checkpoint import Progress
 from shardlab.train.inputs import Files, readable, tokens_of
 from shardlab.train.layout import Layout
-from shardlab.train.optimizers import require_served
-from shardlab.train.room import MOST_TOKENS
+from shardlab.train.optimizers import check_optimizer
+from shardlab.train.out_of_memory import MAX_TOKENS
 
-_LEAST = {
+_MINIMUMS = {
     "lr": 0,
     "warmup": 0,
     "weight_decay": 0,
@@ -66,15 +67,15 @@ class Settings:
         for name in "data", "eval_data", "decay_from":
             if isinstance(files := getattr(self, name), list):  # as JSON gives several
                 object.__setattr__(self, name, tuple(files))
-        for name, low in _LEAST.items():
+        for name, low in _MINIMUMS.items():
             if (value := getattr(self, name)) is not None and not low <= value < math.inf:
                 raise InputError(f"--{name.replace('_', '-')} must be {low} or more, not {value}")
         if self.precision not in DTYPES:
             raise InputError(f"--precision must be one of {', '.join(DTYPES)}")
-        if self.batch * self.seq > MOST_TOKENS:
+        if self.batch * self.seq > MAX_TOKENS:
             raise InputError(
-                f"--batch × --seq is {self.batch * self.seq:,} tokens, and the most is "
-                f"{MOST_TOKENS:,}: --batch counts sequences, so lower it"
+                f"--batch × --seq is {self.batch * self.seq:,} tokens, and the limit is "
+                f"{MAX_TOKENS:,}: --batch counts sequences, so lower it"
             )
 
     def evaluates_after(self, step: int) -> bool:
@@ -90,9 +91,9 @@ class Settings:
         peak = default if self.lr is None else self.lr
         if self.warmup and step <= self.warmup:
             return peak * step / self.warmup
-        return peak * self.share_of_peak(step)
+        return peak * self.fraction_of_peak(step)
 
-    def share_of_peak(self, step: int) -> float:
+    def fraction_of_peak(self, step: int) -> float:
         """The cosine decay, for a step after the warm-up."""
         if not self.warmup:
             return 1.0
@@ -103,7 +104,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class RunFolder:
-    """`--out`. On several nodes, all of them must see it."""
+    """The folder that `--out` names. With several nodes, all of them must be able to see it."""
 
     path: Path
 
@@ -139,8 +140,8 @@ class RunFolder:
     def require_unused(self) -> None:
         for path in (self.record, self.metrics, self.checkpoints, self.plot):
             if path.exists():
-                go_on = ", or add --resume to go on with it" if self.record.exists() else ""
-                raise InputError(f"{self.path} already has a {path.name}: use another --out{go_on}")
+                hint = ", or add --resume to continue it" if self.record.exists() else ""
+                raise InputError(f"{self.path} already has a {path.name}: use another --out{hint}")
 
     def lock(self) -> FileLock:
         """Keep other runs out of the folder, until this is released or the process ends."""
@@ -154,7 +155,7 @@ class RunFolder:
 
 @dataclass(frozen=True)
 class TrainingJob:
-    """Everything that a rank needs, checked."""
+    """Everything that a rank needs to train, after `prepare` has checked it."""
 
     settings: Settings
     layout: Layout
@@ -178,9 +179,9 @@ class TrainingJob:
             "holds_out": self.holds_out,
             "eval_tokens": self.evaluation and self.evaluation.path.name,
         }
-        checkpoint.write_whole(self.folder.record, json.dumps(record, indent=2))
+        checkpoint.write_atomically(self.folder.record, json.dumps(record, indent=2))
         kept = (json.dumps(row) + "\n" for row in self.folder.read_metrics() if row["step"] <= step)
-        checkpoint.write_whole(self.folder.metrics, "".join(kept))
+        checkpoint.write_atomically(self.folder.metrics, "".join(kept))
         return lock
 
 
@@ -190,10 +191,13 @@ def prepare(
     *,
     resume: bool = False,
     epochs: float | None = None,
-    tell: Tell = print,
+    notify: Tell = print,
     **given: Any,
 ) -> TrainingJob:
-    """Check a job and tokenize its text. `given` are `Settings`; a resumed run recalls the rest."""
+    """Check a job and tokenize its text. `given` has fields of `Settings`.
+
+    A resumed run takes the other fields from its run.json.
+    """
     if epochs is not None and ("steps" in given or not 0 < epochs < math.inf):
         raise InputError("give --epochs a number above 0, and leave --steps out")
     folder = RunFolder(Path(out).expanduser().absolute())
@@ -212,10 +216,10 @@ def prepare(
     else:
         folder.require_unused()
         settings = Settings(**given)
-    require_served(settings.optimizer, layout)
+    check_optimizer(settings.optimizer, layout)
 
     pretrained = None if settings.model in PRESETS else huggingface.locate(settings.model)
-    config = huggingface.read_config(pretrained) if pretrained else PRESETS[settings.model]
+    config = read_config(pretrained) if pretrained else PRESETS[settings.model]
     layout.fit(config, settings.batch, settings.seq)  # before the slow part
     if pretrained:
         huggingface.read_weights(pretrained)  # opens the files, and reads no tensor
@@ -223,18 +227,26 @@ def prepare(
 
     vocabulary = Vocabulary(config.vocab, pretrained)
     tokenize = partial(
-        tokens_of, vocabulary=vocabulary, encoding=settings.encoding, folder=folder.path, tell=tell
+        tokens_of,
+        vocabulary=vocabulary,
+        encoding=settings.encoding,
+        folder=folder.path,
+        notify=notify,
     )
     tokens = tokenize(settings.data, saved=record.get("tokens"), given_again="data" in given)
     longest = min(config.positions, config.window or config.positions)
-    if not resuming and "seq" not in given and (seq := fitting_seq(tokens, config.vocab, longest)):
+    if (
+        not resuming
+        and "seq" not in given
+        and (seq := conversation_seq(tokens, config.vocab, longest))
+    ):
         settings = replace(settings, seq=seq)
     split = partial(
-        corpora,
+        split_corpus,
         vocab=config.vocab,
         seq=settings.seq,
         mask_documents=settings.mask_documents,
-        tell=tell,
+        notify=notify,
     )
     corpus, held_out = split(tokens, hold_out=hold_out)
     if settings.eval_data:
@@ -250,15 +262,15 @@ def prepare(
             passes = done.place / len(corpus)
             raise InputError(f"{folder.path} has done {passes:.3g} epochs: use --epochs above that")
         settings = replace(settings, steps=done.step + left)
-        tell(f"--epochs {epochs:g} is {settings.steps:,} steps, for {len(corpus):,} sequences.")
+        notify(f"--epochs {epochs:g} is {settings.steps:,} steps, for {len(corpus):,} sequences.")
     if done.step > settings.steps:
         raise InputError(f"{folder.path} is at step {done.step} already: use --steps above that")
     if settings.warmup is None:
         settings = replace(settings, warmup=math.ceil(settings.steps / 20) if pretrained else 0)
     if resuming:
-        settings = _without_a_jump(earlier, settings, done.step)
+        settings = _continue_decay(earlier, settings, done.step)
     if resume and not resuming:
-        tell(f"{folder.path} has no run to resume, so this one starts at step 1.")
+        notify(f"{folder.path} has no run to resume, so this one starts at step 1.")
     schedule, balance = layout.fit(config, settings.batch, settings.seq)
     layout = replace(layout, schedule=schedule, balance=tuple(balance))
     return TrainingJob(
@@ -266,13 +278,13 @@ def prepare(
     )
 
 
-def _without_a_jump(earlier: Settings, now: Settings, step: int) -> Settings:
+def _continue_decay(earlier: Settings, now: Settings, step: int) -> Settings:
     """If `steps` has changed, the decay goes on from the rate that it had reached at `step`."""
     if now.warmup != earlier.warmup:  # the user has asked for another schedule
         return replace(now, decay_from=None)
     if now.steps == earlier.steps or not now.warmup or step <= now.warmup:
         return now
-    return replace(now, decay_from=(step, earlier.share_of_peak(step)))
+    return replace(now, decay_from=(step, earlier.fraction_of_peak(step)))
 
 
 def _holds_out(settings: Settings, record: dict[str, Any], folder: RunFolder) -> bool:
@@ -284,7 +296,7 @@ def _holds_out(settings: Settings, record: dict[str, Any], folder: RunFolder) ->
 
 
 def _check_same_run(earlier: Settings, now: Settings, folder: RunFolder) -> None:
-    # The place in the data rests on the first four, and the checkpoint's state on the last.
+    # The position in the data depends on the first four, and the saved state on the last.
     for name in ("model", "seq", "seed", "mask_documents", "optimizer"):
         if getattr(earlier, name) != getattr(now, name):
             flag, value = f"--{name.replace('_', '-')}", getattr(earlier, name)

@@ -1,4 +1,4 @@
-"""How many ranks each scheme gets, whether a model fits that, and the groups that follow."""
+"""The number of ranks on each axis of the mesh, and the process groups of those axes."""
 
 import math
 from dataclasses import dataclass
@@ -10,14 +10,19 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from shardlab.errors import InputError
 from shardlab.model import Config
-from shardlab.parallel.engine.slicing import require_length_divides, require_ranks_divide
+from shardlab.parallel.engine.sizes import require_length_divides, require_ranks_divide
 from shardlab.parallel.partition import check_balance, even_balance
 from shardlab.schedule import GENERATORS, Schedule, load
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The fields are `shardlab train`'s flags."""
+    """How a job is split over its ranks. The fields are the flags of `shardlab train`.
+
+    `pp`, `dp`, `cp` and `tp` are the sizes of the pipeline, data, context and tensor axes.
+    Their product is the number of ranks. `ep` of the dp ranks shard the experts. `sp` adds sequence
+    parallelism, and `zero` is ZeRO's stage.
+    """
 
     pp: int = 1
     dp: int = 1
@@ -26,9 +31,9 @@ class Layout:
     ep: int = 1  # taken out of dp, so it adds no ranks
     sp: bool = False
     zero: int = 0
-    schedule: str | Schedule = "1f1b"  # a generator's name, a CSV file, or the rows themselves
+    schedule: str | Schedule = "1f1b"  # a generator's name, a CSV file, or a Schedule
     chunks: int | None = None
-    microbatches: int | None = None  # of a rank's share of the batch
+    microbatches: int | None = None  # per data-parallel rank
     balance: tuple[int, ...] | None = None
     recompute: bool = False
     shard_size: int | None = None  # HSDP: ZeRO shards over this many of the dp × cp ranks
@@ -69,16 +74,16 @@ class Layout:
         extras += [f"ZeRO-{self.zero}"] * (self.zero > 0) + ["recompute"] * self.recompute
         extras += [f"shards of {self.shard_size}"] * bool(self.shard_size)
         extras += ["kept gathered"] * self.keep_gathered
-        return ", ".join([" × ".join(sizes) or "one process", *extras])
+        return ", ".join([" × ".join(sizes) or "one rank", *extras])
 
     def fit(self, config: Config, batch: int, seq: int) -> tuple[Schedule, list[int]]:
-        """This job's schedule and balance, or an `InputError` that says what would fit."""
+        """Return the job's schedule and balance, or raise an `InputError` that says what fits."""
         self._check_sizes(config, batch, seq)
         rows = batch // self.dp
         schedule = self._schedule(rows)
         if schedule.microbatches > rows:
             raise InputError(
-                f"{schedule.microbatches} microbatches need as many sequences a rank, and there "
+                f"{schedule.microbatches} microbatches need as many sequences per rank, and there "
                 f"are {rows}: use --batch {schedule.microbatches * self.dp} or fewer microbatches"
             )
         balance = list(self.balance or even_balance(config.layers, schedule.stages))
@@ -88,7 +93,7 @@ class Layout:
     def _schedule(self, rows: int) -> Schedule:
         if isinstance(self.schedule, Schedule):
             if (ranks := self.schedule.ranks) != self.pp:
-                raise InputError(f"the schedule has rows for {ranks} ranks: use --pp {ranks}")
+                raise InputError(f"the schedule is for {ranks} ranks: use --pp {ranks}")
             return self.schedule
         microbatches, name = self.microbatches, self.schedule.lower()
         if microbatches is None and name in GENERATORS:  # the fewest that fill the pipeline
@@ -105,7 +110,7 @@ class Layout:
         require_ranks_divide(config.heads, "heads", self.tp)
         if self.ep > 1:
             if not config.experts:
-                raise InputError("--ep shares out experts and this model has none: try tiny-moe")
+                raise InputError("--ep shards experts and this model has none: try tiny-moe")
             require_ranks_divide(config.experts, "experts", self.ep)
             if self.dp % self.ep:
                 raise InputError(
@@ -120,16 +125,16 @@ class Layout:
 
 @dataclass(frozen=True)
 class Mesh:
-    """This rank's groups. The last dimensions have neighbouring ranks, so they share a node."""
+    """This rank's process groups. The last axes have consecutive ranks, which share a node."""
 
     pp: ProcessGroup
     dp: ProcessGroup
     cp: ProcessGroup
     tp: ProcessGroup
     ep: ProcessGroup
-    replicas: ProcessGroup  # dp × cp: the same weights, other tokens
+    replicas: ProcessGroup  # dp × cp: ranks with the same weights and different tokens
     expert_replicas: ProcessGroup  # dp/ep × cp: the same experts
-    # HSDP splits each of those two: (the ranks that share one copy out, those with the same shard).
+    # HSDP splits each of those two: (the ranks that shard one replica, those with the same shard).
     hybrid: tuple[ProcessGroup, ProcessGroup] | None = None
     expert_hybrid: tuple[ProcessGroup, ProcessGroup] | None = None
 
@@ -137,7 +142,7 @@ class Mesh:
     def of(cls, layout: Layout, device: torch.device) -> "Mesh":
         if layout.ranks != dist.get_world_size():
             raise InputError(
-                f"pp × dp × cp × tp is {layout.ranks}, but {dist.get_world_size()} ranks began"
+                f"pp × dp × cp × tp is {layout.ranks}, but {dist.get_world_size()} ranks started"
             )
         pp, dp, cp, tp, ep = layout.pp, layout.dp, layout.cp, layout.tp, layout.ep
         names = ("pp", "dp", "cp", "tp")
@@ -146,21 +151,21 @@ class Mesh:
 
         axes = ("pp", "dp_outer", "ep", "cp", "tp")  # dp is dp_outer × ep
 
-        def rows_across(*varying: str) -> torch.Tensor:
-            """A row for each set of ranks that differ only on these axes."""
+        def rank_sets(*varying: str) -> torch.Tensor:
+            """A matrix with one row for each set of ranks that differ only on these axes."""
             dims = tuple(axes.index(axis) for axis in varying)
             rows = grid.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims))
             return rows.flatten(0, -2)
 
         def across(*varying: str) -> ProcessGroup:
-            return _own_group(rows_across(*varying))
+            return _own_group(rank_sets(*varying))
 
         def split(*varying: str) -> tuple[ProcessGroup, ProcessGroup] | None:
             if layout.shard_size is None:
                 return None
-            rows = rows_across(*varying)
+            rows = rank_sets(*varying)
             size = math.gcd(layout.shard_size, rows.size(1))  # an expert has fewer replicas
-            blocks = rows.unflatten(1, (-1, size))  # neighbours share a model, and so a node
+            blocks = rows.unflatten(1, (-1, size))  # consecutive ranks shard a replica
             return _own_group(blocks.flatten(0, 1)), _own_group(blocks.mT.flatten(0, 1))
 
         own = {name: mesh.get_group(name) for name in names}

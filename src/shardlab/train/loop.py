@@ -14,15 +14,14 @@ import torch.distributed as dist
 from shardlab.data.corpus import Corpus
 from shardlab.hardware import peak_flops
 from shardlab.model import huggingface, seeded
-from shardlab.parallel.precision import DTYPES, is_emulated
+from shardlab.parallel.precision import DTYPES, lacks_hardware_support
 from shardlab.ranks.devices import shares_a_gpu
 from shardlab.trace import span
 from shardlab.train import checkpoint
 from shardlab.train.checkpoint import Progress, on_first_rank
-from shardlab.train.counts import Counts
 from shardlab.train.job import TrainingJob
-from shardlab.train.room import out_of_memory_in_one_line, require_room
-from shardlab.train.stopping import Vote, catching_signals
+from shardlab.train.out_of_memory import out_of_memory_in_one_line, require_enough_memory
+from shardlab.train.stopping import StopSignal, catching_signals
 from shardlab.train.trainer import Trainer
 
 
@@ -32,7 +31,7 @@ class Summary:
 
     device: str
     tokens_per_second: float | None
-    mfu: float | None  # by the causal count, on GPUs whose peak is known
+    mfu: float | None  # counts only unmasked attention scores; None if the peak is unknown
     state_bytes: list[int]  # for each rank: weights, masters and moments
     peak_bytes: list[int]  # for each rank: of tensors on a GPU, of the whole process on a CPU
     shared: bool = False  # ranks took turns on a GPU
@@ -70,16 +69,16 @@ class _Log:
 def train(
     job: TrainingJob, device: torch.device, report: Callable[[dict], object] = print
 ) -> Summary:
-    """Every rank calls this. On rank 0, `report` gets each step's line of metrics.jsonl."""
+    """Run the job. Every rank must call this. On rank 0, `report` gets each step's metrics."""
     with out_of_memory_in_one_line("use more --pp, --tp or --zero, so that a rank holds less"):
-        trainer = _trainer(job, device)
-    require_room(trainer)
-    vote = Vote(device, job.stop_file)
-    with out_of_memory_in_one_line(), catching_signals(vote.note):
-        return _steps(job, trainer, report, vote)
+        trainer = _build_trainer(job, device)
+    require_enough_memory(trainer)
+    stop = StopSignal(device, job.stop_file)
+    with out_of_memory_in_one_line(), catching_signals(stop.record):
+        return _run_steps(job, trainer, report, stop)
 
 
-def _trainer(job: TrainingJob, device: torch.device) -> Trainer:
+def _build_trainer(job: TrainingJob, device: torch.device) -> Trainer:
     settings, config = job.settings, job.config
     return Trainer(
         config,
@@ -99,8 +98,8 @@ def _trainer(job: TrainingJob, device: torch.device) -> Trainer:
     )
 
 
-def _steps(
-    job: TrainingJob, trainer: Trainer, report: Callable[[dict], object], vote: Vote
+def _run_steps(
+    job: TrainingJob, trainer: Trainer, report: Callable[[dict], object], stop: StopSignal
 ) -> Summary:
     settings, folder, device = job.settings, job.folder, trainer.device
     saved = checkpoint.latest(folder.checkpoints) if job.resume else None
@@ -114,13 +113,13 @@ def _steps(
         untrained = {"eval_loss_before": evaluate(trainer, evaluation)}
     saved_at, stopped_by = time.monotonic(), 0
     for step in range(progress.step + 1, settings.steps + 1):
-        votes = vote.cast(0 < 60 * settings.save_minutes <= time.monotonic() - saved_at)
+        requests = stop.all_reduce(0 < 60 * settings.save_minutes <= time.monotonic() - saved_at)
         # `trainer.step` returns once it has read the gradient's norm. A GPU is then still
         # updating the weights, so that time is counted in the next step.
         start, lr = time.perf_counter(), settings.rate(step)
         batch = job.corpus.shuffled(progress.place, settings.batch, settings.seed, trainer.mesh.dp)
         with span(f"step {step}"):
-            loss, norm = trainer.step(batch.tokens, batch.targets, lr, batch.documents, votes)
+            loss, norm = trainer.step(batch.tokens, batch.targets, lr, batch.documents, requests)
         seconds.append(time.perf_counter() - start)
         speed = round(settings.batch * settings.seq / seconds[-1], 1)
         row = {"step": step, "loss": loss, "grad_norm": norm, "lr": lr, "tokens_per_second": speed}
@@ -147,7 +146,7 @@ def _steps(
 
 
 def evaluate(trainer: Trainer, corpus: Corpus) -> float:
-    """The mean loss over all the tokens that count, by forwards alone. Every rank calls this."""
+    """Return the mean loss over the corpus. Every rank must call this."""
     batches = corpus.in_order(trainer.batch, trainer.mesh.dp)
     loss, tokens = torch.stack([trainer.evaluate(*batch) for batch in batches]).sum(0).tolist()
     return loss / max(tokens, 1)
@@ -158,15 +157,15 @@ def _summarize(trainer: Trainer, seconds: list[float]) -> Summary:
     speed = trainer.batch * trainer.seq * len(seconds) / sum(seconds) if seconds else None
     if device.type == "cuda":
         name, peak = torch.cuda.get_device_name(device), torch.cuda.max_memory_allocated(device)
-        has_peak = not shares_a_gpu() and not is_emulated(trainer.dtype, device)
-        if speed and has_peak and (most := peak_flops(name, trainer.dtype)):
-            flops = speed * Counts(trainer.config).flops_per_token(trainer.seq)
-            mfu = flops / trainer.layout.ranks / most
+        has_peak = not shares_a_gpu() and not lacks_hardware_support(trainer.dtype, device)
+        if speed and has_peak and (peak_rate := peak_flops(name, trainer.dtype)):
+            flops = speed * trainer.config.flops_per_token(trainer.seq)
+            mfu = flops / trainer.layout.ranks / peak_rate
     else:
         unit = 1 if sys.platform == "darwin" else 1024  # macOS counts bytes, and Linux KiB
         name, peak = "CPU", unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    mine = torch.tensor([trainer.state_bytes(), peak], device=device)
-    everyone = mine.new_empty(2 * trainer.layout.ranks)
-    dist.all_gather_single(everyone, mine)
-    state_bytes, peak_bytes = everyone.view(-1, 2).T.tolist()
+    local = torch.tensor([trainer.state_bytes(), peak], device=device)
+    gathered = local.new_empty(2 * trainer.layout.ranks)
+    dist.all_gather_single(gathered, local)
+    state_bytes, peak_bytes = gathered.view(-1, 2).T.tolist()
     return Summary(name, speed, mfu, state_bytes, peak_bytes, shares_a_gpu())

@@ -1,4 +1,4 @@
-"""Text from a run or from a model's folder, in one process, through transformers."""
+"""Generating text from a run or a model's folder, with transformers, in one process."""
 
 import tempfile
 from importlib import import_module
@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from shardlab.data.corpus import counts_of
+from shardlab.data.corpus import load_loss_mask
 from shardlab.data.vocabulary import read_tokenizer
 from shardlab.encoding import Tell
 from shardlab.errors import InputError
 from shardlab.model import huggingface
+from shardlab.model.hf_config import read_config
 from shardlab.ranks import usable_gpus
 from shardlab.train.export import export
 from shardlab.train.job import RunFolder
@@ -25,11 +26,11 @@ def sample(
     temperature: float = 0.0,
     seed: int = 0,
     raw: bool = False,
-    tell: Tell = print,
+    notify: Tell = print,
 ) -> str:
-    """What the model writes after `prompt`: an answer, if it is a model for conversations.
+    """Return what the model writes after `prompt`. A chat model gets it as a user's message.
 
-    A run is one if it was trained on conversations, and a folder if it has a chat template. With
+    That is a run that was trained on conversations, or a folder with a chat template. With
     `raw`, the prompt is continued as it is. A temperature of 0 takes the likeliest token.
     """
     if not prompt or length < 1 or not 0 <= temperature < float("inf"):
@@ -40,19 +41,19 @@ def sample(
     if not run.record.exists():
         if not (source / "config.json").exists():
             raise InputError(f"{source} is neither a run nor a model's folder: name one of those")
-        return _generate(source, prompt, length, temperature, seed, raw, tell)
-    raw = raw or counts_of(source / run.read_record()[1]) is None
+        return _generate(source, prompt, length, temperature, seed, raw, notify)
+    raw = raw or load_loss_mask(source / run.read_record()[1]) is None
     with tempfile.TemporaryDirectory() as scratch:
         export(source, folder := Path(scratch, "model"), torch.float32)
-        return _generate(folder, prompt, length, temperature, seed, raw, tell)
+        return _generate(folder, prompt, length, temperature, seed, raw, notify)
 
 
 def _generate(
-    folder: Path, prompt: str, length: int, temperature: float, seed: int, raw: bool, tell: Tell
+    folder: Path, prompt: str, length: int, temperature: float, seed: int, raw: bool, notify: Tell
 ) -> str:
     from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
-    config = huggingface.read_config(folder)
+    config = read_config(folder)
     huggingface.read_weights(folder)  # transformers would make up the weights that are missing
     read_tokenizer(folder)
     logging.disable_progress_bar()
@@ -63,7 +64,7 @@ def _generate(
         ids = tokenizer.encode(text, add_special_tokens=False)
     else:
         ids = tokenizer.encode(prompt)
-    if (room := config.positions - len(ids)) < 1:
+    if (positions_left := config.positions - len(ids)) < 1:
         raise InputError(
             f"the prompt has {len(ids)} tokens, and the model {config.positions} positions: "
             "shorten it"
@@ -75,17 +76,17 @@ def _generate(
     model = kind.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False).to(device)
     torch.manual_seed(seed)
     tokens = torch.tensor([ids], device=device)
-    drawing: dict[str, float | None] = {"temperature": temperature}
+    sampling: dict[str, float | None] = {"temperature": temperature}
     if temperature == 0:  # transformers warns of a model's own settings that go unused
-        drawing = {"temperature": None, "top_p": None, "top_k": None}
+        sampling = {"temperature": None, "top_p": None, "top_k": None}
     written = model.generate(
         tokens,
         attention_mask=torch.ones_like(tokens),
-        max_new_tokens=min(length, room),
+        max_new_tokens=min(length, positions_left),
         do_sample=temperature > 0,
         pad_token_id=tokenizer.eos_token_id or 0,
-        **drawing,
+        **sampling,
     )[0, len(ids) :]
-    if len(written) == room < length:
-        tell(f"It stops at the model's {config.positions} positions.")
+    if len(written) == positions_left < length:
+        notify(f"It stops at the model's {config.positions} positions.")
     return tokenizer.decode(written, skip_special_tokens=True)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 @contextmanager
 def catching_signals(on_signal: Callable[[int], object]) -> Iterator[None]:
-    """Inside, the first signal calls `on_signal`. A later Ctrl-C interrupts as usual."""
+    """In this context, the first signal calls `on_signal`. A later Ctrl-C interrupts as usual."""
     received: list[int] = []
 
     def handle(number: int, _frame: object) -> None:
@@ -23,7 +23,7 @@ def catching_signals(on_signal: Callable[[int], object]) -> Iterator[None]:
         elif number == signal.SIGINT:
             raise KeyboardInterrupt
 
-    is_main = threading.current_thread() is threading.main_thread()  # no other gets signals
+    is_main = threading.current_thread() is threading.main_thread()  # only it gets signals
     numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
     before = {number: signal.signal(number, handle) for number in numbers}
     try:
@@ -38,7 +38,7 @@ def announce() -> None:
         os.write(2, b"\nSaving a checkpoint, then stopping. Press Ctrl-C to stop without saving.\n")
 
 
-class Vote:
+class StopSignal:
     """Lets the ranks agree on when to save and when to stop. A signal may reach only one of them.
 
     A launcher, whose ranks may be on other nodes, passes its signal on through `stop_file`.
@@ -49,19 +49,19 @@ class Vote:
         self._device = device
         self._stop_file = stop_file if os.environ.get("LOCAL_RANK", "0") == "0" else None
 
-    def note(self, number: int) -> None:
+    def record(self, number: int) -> None:
         self.signal = number
         if self._stop_file is None and os.environ.get("LOCAL_RANK", "0") == "0":
             announce()
 
-    def cast(self, is_time_to_save: bool) -> tuple[torch.Tensor, ...]:
-        """The signal that any rank has received, or 0, and whether any rank wants to save.
+    def all_reduce(self, is_time_to_save: bool) -> tuple[torch.Tensor, ...]:
+        """Return the signal that any rank has received, or 0, and whether any wants to save.
 
         They stay on the device, so that the step can read them without another wait for the GPU.
         """
         if self._stop_file and self._stop_file.exists():
             self.signal = self.signal or int(self._stop_file.read_text() or 0)
-        votes = torch.tensor([self.signal, is_time_to_save], dtype=torch.float64, device="cpu")
-        votes = votes.to(self._device, non_blocking=True)
-        dist.all_reduce(votes, dist.ReduceOp.MAX)
-        return votes.unbind()
+        requests = torch.tensor([self.signal, is_time_to_save], dtype=torch.float64, device="cpu")
+        requests = requests.to(self._device, non_blocking=True)
+        dist.all_reduce(requests, dist.ReduceOp.MAX)
+        return requests.unbind()

@@ -19,12 +19,13 @@ Documents = tuple[Tensor, Tensor] | None  # the document of each query and of ea
 TILE_SCORES = 2**25  # where no fused kernel applies, this many scores exist at a time
 
 
-def widened(tensor: Tensor) -> Tensor:
-    """In float32 at least: sums over many blocks lose too much in 16 bits."""
+def at_least_fp32(tensor: Tensor) -> Tensor:
+    """Sums over many blocks lose too much precision in 16 bits."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def kernel_for(q: Tensor, k: Tensor, v: Tensor, causal: bool, documents: Documents = None) -> str:
+    """Which implementation to use: "cpu" or "flash" for a fused kernel, or "plain" for matmuls."""
     if q.is_cpu:
         return "cpu"
     fits = documents is None and q.is_cuda and q.size(-1) % 8 == 0  # torch's own pads other sizes
@@ -34,7 +35,7 @@ def kernel_for(q: Tensor, k: Tensor, v: Tensor, causal: bool, documents: Documen
 
 
 def _tiles(q: Tensor, k: Tensor, causal: bool) -> Iterator[tuple[slice, slice]]:
-    """A few queries at a time, with the keys that they may see, so that few scores are stored."""
+    """Yield slices of a few queries and of the keys that they see, so that few scores exist."""
     length = max(1, TILE_SCORES // (q.size(0) * q.size(1) * k.size(2)))
     for first in range(0, q.size(2), length):
         end = min(first + length, q.size(2))
@@ -57,11 +58,11 @@ def _mask(q: Tensor, rows: slice, keys: slice, causal: bool, documents: Document
 
 
 def _scores(q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
-    scores = (widened(q) * q.size(-1) ** -0.5) @ widened(k).mT
+    scores = (at_least_fp32(q) * q.size(-1) ** -0.5) @ at_least_fp32(k).mT
     return scores if mask is None else scores.add_(mask)
 
 
-def for_each_query_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def repeat_kv_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """Under grouped-query attention, each KV head repeated for the query heads that share it."""
     if (sharing := q.size(1) // k.size(1)) == 1:
         return k, v
@@ -72,7 +73,7 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, documents: Documents = None
 ) -> tuple[Tensor, Tensor]:
     """The output if these were the only keys, and the log-sum-exp of each query's scores."""
-    k, v = for_each_query_head(q, k, v)
+    k, v = repeat_kv_heads(q, k, v)
     kernel = kernel_for(q, k, v, causal, documents)
     if kernel != "plain" and documents is None:
         return fused_attention(q, k, v, causal, kernel)
@@ -99,11 +100,11 @@ def attend_backward(
     causal: bool,
     documents: Documents = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """This block's share of the gradients of q, k and v. `out` and `lse` are over *all* keys."""
+    """This block's part of the gradients of q, k and v. `out` and `lse` are over *all* keys."""
     if (kv_heads := k.size(1)) < q.size(1):
-        repeated = for_each_query_head(q, k, v)
+        repeated = repeat_kv_heads(q, k, v)
         dq, *dkv = attend_backward(grad, q, *repeated, out, lse, causal, documents)
-        dk, dv = (widened(t).unflatten(1, (kv_heads, -1)).sum(2) for t in dkv)
+        dk, dv = (at_least_fp32(t).unflatten(1, (kv_heads, -1)).sum(2) for t in dkv)
         return dq, dk, dv
     kernel = kernel_for(q, k, v, causal, documents)
     if kernel != "plain" and documents is None:
@@ -126,7 +127,7 @@ def attend_backward(
 def _plain_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grad, q, k, v, out = map(widened, (grad, q, k, v, out))
+    grad, q, k, v, out = map(at_least_fp32, (grad, q, k, v, out))
     weights = _scores(q, k, mask).sub_(lse[..., None]).exp_()
     grad_scores = (grad @ v.mT).sub_((grad * out).sum(-1, keepdim=True))
     grad_scores.mul_(weights).mul_(q.size(-1) ** -0.5)
@@ -134,7 +135,7 @@ def _plain_backward(
 
 
 def merge_(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor) -> None:
-    """Fold one more block into `out` and `lse`, without exponentiating a score."""
+    """The online softmax: merge one more block into `out` and `lse`, in place."""
     share = torch.sigmoid(block_lse - lse)  # the block's part of the softmax's denominator
     out.lerp_(block_out.to(out.dtype), share[..., None])
     lse.copy_(torch.logaddexp(lse, block_lse))

@@ -1,6 +1,6 @@
-"""Gradients travel in buckets: few messages, each sent while backward works on the next.
+"""Gradient buckets: several gradients share one message, which is sent while backward continues.
 
-Data parallelism and every stage of ZeRO use this. They differ in what sending a bucket means.
+Data parallelism all-reduces each bucket, and ZeRO reduce-scatters it.
 """
 
 from collections import deque
@@ -13,13 +13,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from shardlab.parallel.engine.transport import all_gather, goes_direct, reduce_scatter
-from shardlab.parallel.shards import shard
+from shardlab.parallel.engine.sharding import shard
+from shardlab.parallel.engine.transport import all_gather, message_kind, reduce_scatter
 
 BUCKET_BYTES = 4 * 2**20
 
 Group = ProcessGroup | None
-Wait = Callable[[], object]  # returns once a message has arrived and been put in its place
+Wait = Callable[[], object]  # returns when a collective has finished and its result is stored
 
 
 @dataclass(eq=False)
@@ -28,53 +28,48 @@ class Bucket:
 
     group: Group
     params: list[nn.Parameter] = field(default_factory=list)
-    arrived: set[Tensor] = field(default_factory=set)  # in the backward that is under way
+    ready: set[Tensor] = field(default_factory=set)  # the gradients that this backward has computed
     shards: list[nn.Parameter] = field(default_factory=list)  # under ZeRO, one for each parameter
-
-    @property
-    def ranks(self) -> int:
-        return dist.get_world_size(self.group)
-
-    @property
-    def direct(self) -> bool:
-        return goes_direct(self.params[0], self.ranks)
 
     def make_shards(self) -> None:
         self.shards = [shard(param, 0, self.group) for param in self.params]
-        for param, piece in zip(self.params, self.shards):
-            piece.grad_dtype = param.grad_dtype
+        for param, local in zip(self.params, self.shards):
+            local.grad_dtype = param.grad_dtype
 
     def reduce_to_shards(self) -> Wait:
-        """Start a reduce-scatter that adds to the shards' gradients, and drop the whole ones."""
+        """Start a reduce-scatter that adds to the shards' gradients, and free the full ones."""
         grads = []
         for param in self.params:
             if param.grad is None:  # unused on this rank
                 param.grad = torch.zeros_like(param, dtype=param.grad_dtype)
             grads.append(param.grad.contiguous())
             param.grad = None
-        arrive = reduce_scatter(grads, self.group, direct=self.direct)
+        wait_for_sums = reduce_scatter(grads, self.group)
 
         def wait() -> None:
-            for piece, grad in zip(self.shards, arrive()):
-                piece.grad = grad if piece.grad is None else piece.grad.add_(grad)
+            for local, grad in zip(self.shards, wait_for_sums()):
+                local.grad = grad if local.grad is None else local.grad.add_(grad)
 
         return wait
 
-    def gather_into(self, wholes: list[Tensor]) -> Wait:
-        """Start an all-gather of the shards' weights."""
-        shards = [piece.data for piece in self.shards]
-        return all_gather(wholes, shards, self.group, direct=self.direct)
+    def gather_into(self, full_weights: list[Tensor]) -> Wait:
+        """Start an all-gather of the shards into `full_weights`."""
+        shards = [local.data for local in self.shards]
+        return all_gather(full_weights, shards, self.group)
 
 
 def fill_buckets(
     group_of: Mapping[nn.Parameter, Group], limit: float, *, sharded: bool = False
 ) -> list[Bucket]:
-    """Buckets of about `limit` bytes, last parameter first: nearly the order of their gradients."""
-    filling: dict[tuple, tuple[Bucket, int]] = {}
+    """Make buckets of about `limit` bytes, last parameter first, as backward will fill them.
+
+    `sharded` says that they are for ZeRO's collectives.
+    """
+    filling: dict[tuple, tuple[Bucket, int]] = {}  # one bucket for each kind of parameter
     full: list[Bucket] = []
     for param, group in reversed(list(group_of.items())):
-        direct = sharded and goes_direct(param, dist.get_world_size(group))
-        kind = group, param.dtype, param.grad_dtype, param.requires_grad, direct  # one to a message
+        transport = message_kind(param, group) if sharded else None
+        kind = group, param.dtype, param.grad_dtype, param.requires_grad, transport
         bucket, size = filling.pop(kind, (Bucket(group), 0))
         bucket.params.append(param)
         if size + param.nbytes < limit:
@@ -104,17 +99,17 @@ class Buckets:
         self.used: set[Tensor] = set()  # the parameters that have had a gradient on this rank
         for bucket in self._buckets:
             for param in bucket.params:
-                param.register_post_accumulate_grad_hook(partial(self._arrive, bucket))
+                param.register_post_accumulate_grad_hook(partial(self._on_gradient_ready, bucket))
 
     def __iter__(self) -> Iterator[Bucket]:
         return iter(self._buckets)
 
     def expect(self, *, send_when_full: bool) -> None:
-        """Every bucket is to be sent for the backward that follows."""
+        """Prepare to send every bucket during or after the next backward pass."""
         self._send_when_full = send_when_full
         self.unsent = deque(self._buckets)
         for bucket in self._buckets:
-            bucket.arrived.clear()
+            bucket.ready.clear()
 
     def send_next(self) -> None:
         self._in_flight.append(self._send(self.unsent.popleft()))
@@ -125,24 +120,25 @@ class Buckets:
 
     def wait(self) -> None:
         while self._in_flight:
-            self._in_flight.popleft()()
+            wait = self._in_flight.popleft()
+            wait()
 
-    def _arrive(self, bucket: Bucket, param: Tensor) -> None:
+    def _on_gradient_ready(self, bucket: Bucket, param: Tensor) -> None:
         if self._on_gradient:
             self._on_gradient(param)
-        bucket.arrived.add(param)
+        bucket.ready.add(param)
         self.used.add(param)
-        # In order, not as they fill: calls on a group are matched by their order alone.
+        # Send in a fixed order, because collectives are matched across ranks only by their order.
         while self._send_when_full and self.unsent:
-            if len(self.unsent[0].arrived) < len(self.unsent[0].params):
+            if len(self.unsent[0].ready) < len(self.unsent[0].params):
                 break
             self.send_next()
 
     def drop_unused(self) -> None:
-        """Leave no gradient on a parameter, or its shard, that no rank has used since last time."""
+        """Set `.grad` to None for the parameters that no rank has used since the last call."""
         for bucket in self._buckets:
-            mine = [int(param in self.used) for param in bucket.params]
-            users = torch.tensor(mine, device=bucket.params[0].device)
+            used_here = [int(param in self.used) for param in bucket.params]
+            users = torch.tensor(used_here, device=bucket.params[0].device)
             dist.all_reduce(users, group=bucket.group)
             for updated, count in zip(bucket.shards or bucket.params, users.tolist()):
                 if not count:

@@ -1,7 +1,7 @@
-"""Refusing an optimizer that needs whole tensors, when it is given shards of them.
+"""Refusing an optimizer that needs full tensors, when it is given shards of them.
 
-Adam and SGD update each element by itself, so a shard's update is the update's shard. Muon
-orthogonalizes a whole matrix, and the others here take norms or factors of one.
+Adam and SGD update each element by itself, so they work on shards. Muon
+orthogonalizes a full matrix, and the others here take norms or factors of one.
 """
 
 import re
@@ -32,5 +32,5 @@ def _check(optimizer: Optimizer, *_: object) -> None:
 
 @cache
 def refuse_whole_tensor_optimizers() -> None:
-    """From now on, at each optimizer's step."""
+    """Install the check, which then runs before every optimizer step in this process."""
     register_optimizer_step_pre_hook(_check)

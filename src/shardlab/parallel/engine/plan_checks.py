@@ -1,6 +1,6 @@
-"""What must hold before tensor or sequence parallelism swaps a model's layers.
+"""The checks that run before tensor or sequence parallelism replaces a model's layers.
 
-All of it is checked first, so a model that is refused is left as it was.
+They all run first, so a model that is refused is left unchanged.
 """
 
 import math
@@ -25,37 +25,41 @@ from shardlab.parallel.engine.plans import (
     unplanned,
     warn_of_unknown_layers,
 )
-from shardlab.parallel.engine.slicing import layers, require_ranks_divide
-from shardlab.parallel.shards import chunk_range, cuts, shares_of
+from shardlab.parallel.engine.sizes import require_ranks_divide
+from shardlab.parallel.shards import chunk_range, cuts, section_ranges
 
-_CUT_ON = dict.fromkeys((*COLUMN_ROLES, "vocab"), 0) | {"row": 1}  # the dimension of the weight
+_SHARDED_DIM = dict.fromkeys((*COLUMN_ROLES, "vocab"), 0) | {
+    "row": 1
+}  # the dimension of the weight
 
 
-def parts_to_cut(
-    module: nn.Module, plan: Plan | None, group: ProcessGroup | None, scheme: str
+def checked_parts(
+    module: nn.Module, plan: Plan | None, group: ProcessGroup | None, strategy: str
 ) -> list[Part]:
-    """The model's parts, once it is known that they can be cut over `group`."""
+    """Return the model's parts, or raise `InputError` if they cannot be sharded over `group`."""
     parts = find_parts(module, plan)
-    require_roles(module, parts, list(_CUT_ON), scheme)
-    matrices = [part for part in parts if part.role in _CUT_ON]
+    require_roles(module, parts, list(_SHARDED_DIM), strategy)
+    matrices = [part for part in parts if part.role in _SHARDED_DIM]
     for part in matrices:
         _check_kind(part)
         _check_size(part, dist.get_world_size(group))
     ranks = dist.get_world_size(group)
     sections = fused_sections(parts, ranks)
-    shared_heads(parts, 0, ranks)
+    replicated_kv_heads(parts, 0, ranks)
     _check_ties(module, matrices)
-    _check_additions(module, parts)
+    _check_added_parameters(module, parts)
     for rank in {0, ranks - 1}:  # the same on every rank, so that all of them raise
-        outputs = _own_outputs(parts, sections, rank, ranks)
-        inside = verify_plan(module, parts, outputs, rank, ranks, trust_ours=plan is None)
-        if inside and scheme == "tensor parallelism":  # the other sums every unsharded gradient
+        outputs = _local_outputs(parts, sections, rank, ranks)
+        inside = verify_plan(module, parts, outputs, rank, ranks, skip_builtin_layers=plan is None)
+        if (
+            inside and strategy == "tensor parallelism"
+        ):  # sequence parallelism sums every unsharded gradient
             raise InputError(
                 f"{inside[0]} is used between a column and a row layer, so a rank finds only part "
                 'of its gradient. Give it the role "partial", and call sum_partial_gradients'
             )
     if plan is None:
-        warn_of_unknown_layers(module, parts, scheme)
+        warn_of_unknown_layers(module, parts, strategy)
     return parts
 
 
@@ -67,10 +71,10 @@ def _check_kind(part: Part) -> None:
     value = part.value
     if isinstance(value, nn.Parameter) and part.role in ("column", "row") and value.ndim == 3:
         already = any(cut.dim > 0 for cut in cuts(value))  # dimension 0 is expert parallelism's
-    elif not (already := hasattr(value, "borders")):
+    elif not (already := hasattr(value, "region")):
         _require_plain_layer(part)
     if already:
-        raise InputError("this model is already cut; apply tensor or sequence parallelism once")
+        raise InputError("this model is already sharded; apply tensor or sequence parallelism once")
 
 
 def _require_plain_layer(part: Part) -> None:
@@ -80,19 +84,21 @@ def _require_plain_layer(part: Part) -> None:
     plain = isinstance(value, kind) and getattr(value.forward, "__func__", None) is kind.forward
     if not plain or "weight" not in dict(value.named_parameters(recurse=False)):
         raise InputError(
-            f'{part.path} has the role "{part.role}", but this {type(value).__name__} is no plain '
-            f'nn.{kind.__name__}: give it the role "whole", and roles to the layers inside it'
+            f'{part.path} has the role "{part.role}", but this {type(value).__name__} is not a '
+            f'plain nn.{kind.__name__}: give it the role "whole", and give roles to its children'
         )
     if not part.name:
-        raise InputError("a layer cannot be swapped from inside: wrap it, as in nn.Sequential")
+        raise InputError("a layer cannot replace itself: wrap it, as in nn.Sequential")
     if kind is nn.Embedding and (value.max_norm or value.scale_grad_by_freq or value.sparse):
-        raise InputError(f"{part.path} cannot be cut with max_norm, scale_grad_by_freq or sparse")
+        raise InputError(
+            f"{part.path} cannot be sharded with max_norm, scale_grad_by_freq or sparse"
+        )
 
 
 def _check_size(part: Part, ranks: int) -> None:
     rows = len(_weight(part))
     if part.role == "heads" and not isinstance(getattr(part.owner, "head_dim", None), int):
-        raise InputError(f"{part.path} is cut by heads: give the layer around it a head_dim")
+        raise InputError(f"{part.path} is sharded by heads: give the layer around it a head_dim")
     if part.role == "vocab" and chunk_range(rows, ranks - 1, ranks)[0] == rows:
         raise InputError(
             f"a vocabulary of {rows} leaves the last of {ranks} ranks with no token; "
@@ -119,18 +125,20 @@ def fused_sections(parts: list[Part], ranks: int) -> dict[Part, tuple[int, ...]]
     return found
 
 
-def _own_outputs(
+def _local_outputs(
     parts: list[Part], sections: dict[Part, tuple[int, ...]], rank: int, ranks: int
 ) -> dict[Part, list[range]]:
     """For each column layer, the outputs that it computes on that rank."""
     columns = [p for p in parts if p.role in COLUMN_ROLES and isinstance(p.value, nn.Linear)]
-    own = {p: shares_of(sections.get(p, [len(_weight(p))]), rank, ranks) for p in columns}
-    for part, (size, heads) in shared_heads(parts, rank, ranks).items():
+    own = {p: section_ranges(sections.get(p, [len(_weight(p))]), rank, ranks) for p in columns}
+    for part, (size, heads) in replicated_kv_heads(parts, rank, ranks).items():
         own[part] = [range(head * size, (head + 1) * size) for head in heads]
     return own
 
 
-def shared_heads(parts: list[Part], rank: int, ranks: int) -> dict[Part, tuple[int, list[int]]]:
+def replicated_kv_heads(
+    parts: list[Part], rank: int, ranks: int
+) -> dict[Part, tuple[int, list[int]]]:
     """For KV heads that the ranks do not divide: their size, and those that this rank needs."""
     by_layer: dict[Any, dict[Part, int]] = defaultdict(dict)
     for part in parts:
@@ -141,12 +149,12 @@ def shared_heads(parts: list[Part], rank: int, ranks: int) -> dict[Part, tuple[i
     for owner, counts in by_layer.items():
         queries = max(counts.values())
         require_ranks_divide(queries, "heads", ranks)
-        own_queries = range(rank * queries // ranks, (rank + 1) * queries // ranks)
+        local_queries = range(rank * queries // ranks, (rank + 1) * queries // ranks)
         for part, keys in counts.items():
             if keys % ranks:
-                # One for each run of query heads that, on every rank, share a key head.
-                run = math.gcd(queries // keys, len(own_queries))
-                shared[part] = owner.head_dim, [q * keys // queries for q in own_queries[::run]]
+                # One for each run of query heads that, on every rank, share a KV head.
+                run = math.gcd(queries // keys, len(local_queries))
+                shared[part] = owner.head_dim, [q * keys // queries for q in local_queries[::run]]
     return shared
 
 
@@ -162,7 +170,7 @@ def _names(module: nn.Module) -> dict[Tensor, list[str]]:
 def _check_ties(module: nn.Module, matrices: list[Part]) -> None:
     dims: dict[str, int] = {}
     for part in matrices:
-        dims[part.path] = dims[f"{part.path}.weight"] = _CUT_ON[part.role]
+        dims[part.path] = dims[f"{part.path}.weight"] = _SHARDED_DIM[part.role]
     for names in _names(module).values():
         if len({dims.get(name) for name in names}) > 1:
             raise InputError(f"{' and '.join(names)} are one weight: give them the same role")
@@ -178,7 +186,7 @@ def _check_ties(module: nn.Module, matrices: list[Part]) -> None:
             )
 
 
-def _check_additions(module: nn.Module, parts: list[Part]) -> None:
+def _check_added_parameters(module: nn.Module, parts: list[Part]) -> None:
     """A subclass inherits a plan that knows nothing of the parameters which it adds."""
     others = {param: name for name, param in unplanned(module, parts).items()}
     for layer in (part.owner for part in parts if part.role == "row"):
@@ -192,7 +200,7 @@ def _check_additions(module: nn.Module, parts: list[Part]) -> None:
 
 @contextmanager
 def keeping_ties(module: nn.Module) -> Iterator[None]:
-    """Names that meant one parameter before still do after, though it is another tensor."""
+    """Tie the weights that were tied before this context again, after it has replaced them."""
     before = list(_names(module).values())
     yield
     for first, *others in before:
@@ -203,7 +211,7 @@ def keeping_ties(module: nn.Module) -> Iterator[None]:
 
 def require_one_seed(module: nn.Module, group: ProcessGroup | None) -> None:
     """Between regions the ranks hold the same activations, and must drop the same elements."""
-    if any(dropout.p > 0 for dropout in layers(module, nn.Dropout)):
+    if any(isinstance(layer, nn.Dropout) and layer.p > 0 for layer in module.modules()):
         seeds: list[int | None] = [None] * dist.get_world_size(group)
         dist.all_gather_object(seeds, torch.initial_seed(), group=group)
         if len(set(seeds)) > 1:

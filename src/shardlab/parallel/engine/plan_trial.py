@@ -15,7 +15,7 @@ from torch.func import functional_call
 
 from shardlab.errors import InputError
 from shardlab.parallel.engine.plans import Part, unplanned
-from shardlab.parallel.shards import shares_of, take
+from shardlab.parallel.shards import section_ranges, take
 
 _Example = tuple[Callable[[], object], dict[str, Tensor]]
 _TOKENS, _TOLERANCE = 4, 0.05  # a wrong plan is off by about 100%, and bf16 by about 1%
@@ -95,7 +95,7 @@ def _inputs_of(
 
 
 def _require_fitting_sizes(columns: list[Part], rows: list[Part]) -> None:
-    """All that can be told without an example."""
+    """The only check that is possible when no example runs."""
     widest = max(row.value.in_features for row in rows)
     for part in columns:
         if part.role in ("column", "heads") and part.value.out_features > widest:
@@ -128,8 +128,8 @@ def _verify_region(
             f"with this plan, the forward of {type(region).__name__} fails on a rank's shards "
             f"({str(error).splitlines()[0]}). {_ADVICE}"
         ) from error
-    for (part, found), (_, whole) in zip(sharded, full):
-        expected = take(whole, -1, own([whole.size(-1)])).float()
+    for (part, found), (_, unsharded) in zip(sharded, full):
+        expected = take(unsharded, -1, own([unsharded.size(-1)])).float()
         is_same_shape = found.shape == expected.shape
         if not is_same_shape or (found - expected).norm() > _TOLERANCE * expected.norm():
             raise InputError(
@@ -155,22 +155,22 @@ def verify_plan(
     outputs: dict[Part, list[range]],
     rank: int,
     ranks: int,
-    trust_ours: bool,
+    skip_builtin_layers: bool,
 ) -> list[str]:
-    """Raise `InputError` if the plan is wrong. `outputs` has that rank's of each column layer.
+    """Raise `InputError` if the plan is wrong. `outputs` has each column layer's local outputs.
 
     Returns the parameters that are used between a column and a row layer, and have no role.
     """
     if ranks == 1 or hasattr(torch, "emulated"):  # the emulator has no values to compare
         return []
     rows = [part for part in parts if part.role == "row" and isinstance(part.value, nn.Linear)]
-    if trust_ours:
+    if skip_builtin_layers:
         rows = [row for row in rows if not type(row.owner).__module__.startswith("shardlab.")]
     training = [layer for layer in module.modules() if layer.training]
     try:
         for layer in training:
             layer.training = False  # no dropout
-        own, inside = partial(shares_of, rank=rank, ranks=ranks), []
+        own, inside = partial(section_ranges, rank=rank, ranks=ranks), []
         for path in _regions(module, list(outputs), rows):
             inside += _verify_region(module, path, rows, outputs, own)
     finally:

@@ -1,11 +1,11 @@
-"""A plan tells the schemes which role each part of a model plays, so that they need know no model.
+"""A *plan* gives each part of a model a role, so that the strategies work on any model.
 
 A layer declares the roles of its children in a class attribute, where "" is the layer itself:
 
     class MLP(nn.Module):
         parallel_plan = {"up": "column", "down": "row"}
 
-Or the caller passes `plan={"blocks.*.mlp.up": "column", ...}` to a scheme, with names as
+Or the caller passes `plan={"blocks.*.mlp.up": "column", ...}` to a strategy, with names as
 `named_modules` gives them and the shell's wildcards. That overrides what layers declare.
 """
 
@@ -28,7 +28,7 @@ ROLES = {
     "qkv": "a column layer whose outputs are q, then k, then v: each of the three is split",
     "row": "a Linear whose inputs are split, and whose outputs are summed",
     "vocab": "the token Embedding, or the Linear that gives the logits",
-    "partial": "whole, but used between a column and a row layer",
+    "partial": "replicated, but used between a column and a row layer",
     "whole": "left as it is, and used outside any region",
     "position table": "an Embedding of positions, added to the tokens'",
     "attention": "a function of (q, k, v), each (b, heads, s, head_dim), that attends causally",
@@ -45,13 +45,13 @@ _FROM_TRANSFORMERS = {
     **dict.fromkeys(("colwise_gather_output", "colwise_rep", "embedding_rowwise"), "whole"),
     **dict.fromkeys(("rowwise_split_input", "rowwise_rep"), "whole"),
 }
-_AT_THE_ENDS = {"vocab", "position table", "takes positions", "whole"}
-_OF_WHOLE_LAYERS = {"takes positions", "mixture"}  # these say nothing of the layer's parameters
+_EMBEDDING_AND_HEAD_ROLES = {"vocab", "position table", "takes positions", "whole"}
+_ROLES_WITHOUT_PARAMETERS = {"takes positions", "mixture"}  # they shard nothing
 
 
 @dataclass(frozen=True)
 class Part:
-    """The attribute `name` of the layer `owner`, or with no name that layer itself."""
+    """A part of a model with its role: the attribute `name` of `owner`, or if empty `owner`."""
 
     role: str
     path: str  # from the top of the model
@@ -103,11 +103,11 @@ def _is_from_transformers(module: nn.Module) -> bool:
     return any(kind.__module__.startswith("transformers.models.") for kind in classes)
 
 
-def refuse_transformers(module: nn.Module, scheme: str, reason: str) -> None:
+def refuse_transformers(module: nn.Module, strategy: str, reason: str) -> None:
     if _is_from_transformers(module):
         raise InputError(
-            f"{scheme} cannot be applied to a transformers model, because {reason}. Load the same "
-            "weights with shardlab.model.load_model(name), which takes every scheme"
+            f"{strategy} cannot be applied to a transformers model, because {reason}. Load the "
+            "same weights with shardlab.model.load_model(name), which supports every strategy"
         )
 
 
@@ -135,37 +135,37 @@ def unplanned(module: nn.Module, parts: list[Part]) -> dict[str, nn.Parameter]:
     planned = {
         getattr(layer, name)
         for part in parts
-        if part.role not in _OF_WHOLE_LAYERS
+        if part.role not in _ROLES_WITHOUT_PARAMETERS
         for layer, name in part.parameters()
     }
     return {name: param for name, param in module.named_parameters() if param not in planned}
 
 
 def require_roles(
-    module: nn.Module, parts: list[Part], roles: Collection[str], scheme: str
+    module: nn.Module, parts: list[Part], roles: Collection[str], strategy: str
 ) -> None:
-    """Refuse a model in which `scheme` would change nothing.
+    """Refuse a model in which `strategy` would change nothing.
 
     A pipeline stage that holds only the embedding or the head passes.
     """
     if any(part.role in roles for part in parts):
         return
-    only_ends = parts and all(part.role in _AT_THE_ENDS for part in parts)
-    if not only_ends or _unplanned_matrices(module, parts):
+    only_embedding_or_head = parts and all(part.role in _EMBEDDING_AND_HEAD_ROLES for part in parts)
+    if not only_embedding_or_head or _unplanned_matrices(module, parts):
         wanted = " or ".join(f'"{role}"' for role in roles)
         raise InputError(
-            f"{scheme} finds nothing to change in this {type(module).__name__}: no part of it has "
+            f"{strategy} finds nothing to change in this {type(module).__name__}: no part has "
             f"the role {wanted}. Pass plan={{name: role}}, or give its layers a parallel_plan"
         )
 
 
-def warn_of_unknown_layers(module: nn.Module, parts: list[Part], scheme: str) -> None:
+def warn_of_unknown_layers(module: nn.Module, parts: list[Part], strategy: str) -> None:
     """For a model that declares roles for some of its matrices, and not for others."""
     if names := _unplanned_matrices(module, parts):
         more = f" and {len(names) - 1} more" if names[1:] else ""
         warnings.warn(
-            f'{scheme} leaves {names[0]}{more} alone, which no plan names. Give a role, or "whole"',
-            stacklevel=3,
+            f'{strategy} leaves {names[0]}{more} alone: no plan names it. Give a role, or "whole"',
+            stacklevel=4,
         )
 
 

@@ -1,16 +1,4 @@
-"""The one training loop that serves data parallelism and every stage of ZeRO.
-
-replicas = DataParallel(model)          # or Zero1, Zero2, Zero3
-optimizer = torch.optim.Adam(replicas.shards.values())
-for number, microbatch in enumerate(microbatches, 1):
-    loss = ...
-    with replicas.backward(last=number == len(microbatches)):
-        loss.backward()
-replicas.wait()
-optimizer.step()
-replicas.publish()
-optimizer.zero_grad()
-"""
+"""The interface that `DataParallel` and every stage of ZeRO share."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -24,17 +12,17 @@ Groups = Mapping[Tensor, Group] | None
 
 
 def broadcast_state(module: nn.Module, group: Group = None, groups: Groups = None) -> None:
-    """Give every rank the first one's parameters, frozen ones too, and buffers."""
+    """Copy the first rank's buffers and parameters, including frozen ones, to every rank."""
     for tensor in (*module.parameters(), *module.buffers()):
         dist.broadcast(tensor.detach(), group=(groups or {}).get(tensor, group), group_src=0)
 
 
 class Replicas:
-    """The calls of that loop. Each scheme makes its own `buckets`, and says how one is sent.
+    """The base class. A subclass creates `buckets`, and says how to send one.
 
-    `groups` names another group for some parameters: an expert has fewer replicas than the rest.
-    `broadcast=False` says that the ranks' weights are equal already. A parameter that no rank
-    used gets a gradient of zeros; `find_unused` pays one more small message to leave it `None`.
+    `groups` maps some parameters to another group: an expert has fewer replicas than the rest.
+    `broadcast=False` says that the ranks' weights are already equal. A parameter that no rank used
+    gets a gradient of zeros. With `find_unused` it keeps `None`, for one more small message.
     """
 
     buckets: Buckets
@@ -50,19 +38,20 @@ class Replicas:
         self.group_of = {param: (groups or {}).get(param, group) for param in module.parameters()}
 
     def before_backward(self, *, last: bool = True, overlap: bool = True) -> None:
-        """`last` marks a step's last backward.
+        """Call this before each backward pass. `last` says that it is the last one of the step.
 
-        Turn `overlap` off where a parameter's gradient may arrive in several parts.
+        Pass `overlap=False` if a parameter's gradient may be accumulated more than once in it.
         """
         if last or self.sends_every_backward:
             self.buckets.expect(send_when_full=overlap)
 
     def after_backward(self) -> None:
-        """Send what backward left: buckets with a parameter that this rank did not use."""
+        """Call this after each backward pass. It sends the buckets that have unused parameters."""
         self.buckets.send_the_rest()
 
     @contextmanager
     def backward(self, *, last: bool = True) -> Iterator[None]:
+        """A context around a backward pass, which calls `before_backward` and `after_backward`."""
         self.before_backward(last=last)
         yield
         self.after_backward()
@@ -74,10 +63,10 @@ class Replicas:
             self.buckets.drop_unused()
 
     def publish(self) -> None:
-        """Bring the module up to date with the shards. Only ZeRO-1 and 2 need a message for it."""
+        """Call this after the optimizer step. It gives the module the updated weights."""
 
     def _replicated(self) -> dict[nn.Parameter, Group]:
-        """The parameters that are trained, and that another rank has too."""
+        """The parameters that are trained, and that have a replica on another rank."""
         return {
             param: group
             for param, group in self.group_of.items()
@@ -87,6 +76,6 @@ class Replicas:
     def _optimize_shards_of(self, buckets: Iterable[Bucket]) -> None:
         """Give the optimizer those buckets' shards in place of their parameters."""
         shard_of = {
-            p: piece for bucket in buckets for p, piece in zip(bucket.params, bucket.shards)
+            p: shard for bucket in buckets for p, shard in zip(bucket.params, bucket.shards)
         }
         self.shards = {name: shard_of.get(param, param) for name, param in self.shards.items()}

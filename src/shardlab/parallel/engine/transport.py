@@ -1,14 +1,15 @@
-"""ZeRO's two collectives, for many tensors at once, each cut by `torch.chunk` on dimension 0.
+"""ZeRO's two collectives, for many tensors at once. A shard is a `torch.chunk` of dimension 0.
 
-A message is a matrix with a row for each rank, which holds that rank's shard of every tensor, and
-padding where a shard is short. Each function starts its message, and returns one that waits for it.
+Each function starts its communication, and returns a function that waits for it to finish.
 
-Packing and unpacking cost a GPU next to nothing, but a CPU more than the sending. So there, large
-tensors go `direct`: every shard is sent from where it lies to where it belongs, in one batch. The
-bytes sent are the same.
+The tensors are usually *packed* into one message: a matrix with one row for each rank. A row holds
+that rank's shard of every tensor, with padding where a shard is short. Packing costs a GPU almost
+nothing, but it costs a CPU more than the sending. So large CPU tensors go *direct*: each shard is
+sent from its own memory, in one batch of sends and receives. The bytes sent are the same.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -20,30 +21,38 @@ from shardlab.torch_private import copy_each
 
 Group = ProcessGroup | None
 
-DIRECT_BYTES = 2**16  # of a shard; below this, a call of its own costs more than a copy
+DIRECT_BYTES = 2**16  # for a smaller shard, a separate send costs more than packing
 
 
-def goes_direct(tensor: Tensor, ranks: int) -> bool:
+def _goes_direct(tensor: Tensor, ranks: int) -> bool:
     return tensor.is_cpu and ranks > 1 and tensor.nbytes >= DIRECT_BYTES * ranks
 
 
-def reduce_scatter(
-    wholes: Sequence[Tensor], group: Group, *, direct: bool = False
-) -> Callable[[], list[Tensor]]:
-    """This rank's shard of each tensor's sum over the ranks."""
+def message_kind(tensor: Tensor, group: Group) -> object:
+    """Tensors travel fastest in a message whose other tensors have the same kind."""
+    return _goes_direct(tensor, dist.get_world_size(group))
+
+
+def _all_go_direct(tensors: Sequence[Tensor], group: Group) -> bool:
+    ranks = dist.get_world_size(group)
+    return all(_goes_direct(tensor, ranks) for tensor in tensors)
+
+
+def reduce_scatter(full_tensors: Sequence[Tensor], group: Group) -> Callable[[], list[Tensor]]:
+    """Sum each tensor over the ranks. Waiting returns this rank's shard of each sum."""
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
-    if direct:
-        return _reduce_scatter_direct(wholes, group)
-    widths = _widths(wholes, ranks)
-    message = wholes[0].new_empty(ranks, sum(widths))
-    for whole, columns in zip(wholes, message.split(widths, dim=1)):
-        if whole.numel() < columns.numel():
+    if _all_go_direct(full_tensors, group):
+        return _reduce_scatter_direct(full_tensors, group)
+    widths = _widths(full_tensors, ranks)
+    message = full_tensors[0].new_empty(ranks, sum(widths))
+    for full, columns in zip(full_tensors, message.split(widths, dim=1)):
+        if full.numel() < columns.numel():
             columns.zero_()
-        for source, target in _pairs(whole, columns):
+        for source, target in _pairs(full, columns):
             target.copy_(source)
     row = message.new_empty(sum(widths))
     work = dist.reduce_scatter_single(row, message.view(-1), group=group, async_op=True)
-    shapes = [_chunk(whole, rank, ranks).shape for whole in wholes]
+    shapes = [_chunk(full, rank, ranks).shape for full in full_tensors]
 
     def wait() -> list[Tensor]:
         work.wait()
@@ -53,64 +62,78 @@ def reduce_scatter(
 
 
 def all_gather(
-    wholes: Sequence[Tensor], shards: Sequence[Tensor], group: Group, *, direct: bool = False
+    full_tensors: Sequence[Tensor], shards: Sequence[Tensor], group: Group
 ) -> Callable[[], None]:
-    """Fill `wholes` from every rank's `shards`. One whose storage was freed gets it back."""
+    """Fill `full_tensors` from every rank's `shards`. Freed storage is allocated again."""
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
-    if direct:
-        return _all_gather_direct(wholes, shards, group)
-    widths = _widths(wholes, ranks)
+    if _all_go_direct(full_tensors, group):
+        return _all_gather_direct(full_tensors, shards, group)
+    widths = _widths(full_tensors, ranks)
     message = shards[0].new_empty(ranks, sum(widths))
-    places = [place[: piece.numel()] for piece, place in zip(shards, message[rank].split(widths))]
-    copy_each(places, [piece.view(-1) for piece in shards])
+    slots = [slot[: shard.numel()] for shard, slot in zip(shards, message[rank].split(widths))]
+    copy_each(slots, [shard.view(-1) for shard in shards])
     work = dist.all_gather_single(message.view(-1), message[rank], group=group, async_op=True)
 
     def wait() -> None:
         work.wait()
-        _unpack(message, widths, [_with_storage(whole) for whole in wholes])
+        _unpack(message, widths, [_with_storage(full) for full in full_tensors])
 
     return wait
 
 
-def _unpack(message: Tensor, widths: list[int], wholes: Sequence[Tensor]) -> None:
-    if message.numel() == sum(whole.numel() for whole in wholes):  # no padding, so one kernel
-        rows = [whole.view(len(message), width) for whole, width in zip(wholes, widths)]
+def all_gather_each(messages: Iterable[tuple[Sequence[Tensor], Sequence[Tensor], Group]]) -> None:
+    """Call `all_gather` with each set of arguments, and wait for all of them."""
+    in_flight: deque[Callable[[], None]] = deque()
+    for full_tensors, shards, group in messages:
+        in_flight.append(all_gather(full_tensors, shards, group))
+        is_packed = not _all_go_direct(full_tensors, group)
+        while is_packed and len(in_flight) > 1:  # a packed message takes memory until it is done
+            wait = in_flight.popleft()
+            wait()
+    while in_flight:
+        wait = in_flight.popleft()
+        wait()
+
+
+def _unpack(message: Tensor, widths: list[int], full_tensors: Sequence[Tensor]) -> None:
+    if message.numel() == sum(full.numel() for full in full_tensors):  # no padding, so one kernel
+        rows = [full.view(len(message), width) for full, width in zip(full_tensors, widths)]
         torch.split_with_sizes_copy(message, widths, dim=1, out=rows)
         return
-    for whole, columns in zip(wholes, message.split(widths, dim=1)):
-        for target, source in _pairs(whole, columns):
+    for full, columns in zip(full_tensors, message.split(widths, dim=1)):
+        for target, source in _pairs(full, columns):
             target.copy_(source)
 
 
-def _chunk(whole: Tensor, rank: int, ranks: int) -> Tensor:
-    return whole[slice(*chunk_range(len(whole), rank, ranks))]
+def _chunk(full: Tensor, rank: int, ranks: int) -> Tensor:
+    return full[slice(*chunk_range(len(full), rank, ranks))]
 
 
-def _widths(wholes: Sequence[Tensor], ranks: int) -> list[int]:
+def _widths(full_tensors: Sequence[Tensor], ranks: int) -> list[int]:
     """The columns that each tensor takes in a message: the size of its largest shard."""
-    return [-(-len(whole) // ranks) * whole.shape[1:].numel() for whole in wholes]
+    return [-(-len(full) // ranks) * full.shape[1:].numel() for full in full_tensors]
 
 
-def _pairs(whole: Tensor, columns: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Matching views of a tensor and of its (ranks, width) columns: full shards, then the rest."""
-    flat, width = whole.view(-1), columns.shape[1]
-    full, rest = divmod(len(flat), width or 1)
-    yield flat[: full * width].view(full, width), columns[:full]
+def _pairs(full: Tensor, columns: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Matching views of a tensor and of its (ranks, width) columns: full rows, then the rest."""
+    flat, width = full.view(-1), columns.shape[1]
+    rows, rest = divmod(len(flat), width or 1)
+    yield flat[: rows * width].view(rows, width), columns[:rows]
     if rest:
-        yield flat[full * width :], columns[full, :rest]
+        yield flat[rows * width :], columns[rows, :rest]
 
 
-def _with_storage(whole: Tensor) -> Tensor:
-    if not whole.untyped_storage().nbytes():
-        whole.untyped_storage().resize_(whole.nbytes)
-    return whole
+def _with_storage(full: Tensor) -> Tensor:
+    if not full.untyped_storage().nbytes():
+        full.untyped_storage().resize_(full.nbytes)
+    return full
 
 
-def _swap(swaps: list[tuple[int, Tensor, Tensor]], group: Group) -> Callable[[], None]:
-    """Each swap is a peer, what goes to it, and the buffer for what comes from it."""
+def _exchange(exchanges: list[tuple[int, Tensor, Tensor]], group: Group) -> Callable[[], None]:
+    """Each exchange is a peer, the tensor to send to it, and the buffer to receive from it."""
     calls = [
         dist.P2POp(op, tensor, group=group, group_peer=peer)
-        for peer, outgoing, incoming in swaps
+        for peer, outgoing, incoming in exchanges
         for op, tensor in ((dist.irecv, incoming), (dist.isend, outgoing))
         if tensor.numel()
     ]
@@ -123,36 +146,38 @@ def _swap(swaps: list[tuple[int, Tensor, Tensor]], group: Group) -> Callable[[],
     return wait
 
 
-def _reduce_scatter_direct(wholes: Sequence[Tensor], group: Group) -> Callable[[], list[Tensor]]:
+def _reduce_scatter_direct(
+    full_tensors: Sequence[Tensor], group: Group
+) -> Callable[[], list[Tensor]]:
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     peers = [peer for peer in range(ranks) if peer != rank]
-    own = [_chunk(whole, rank, ranks) for whole in wholes]
-    terms = [[torch.empty_like(piece) for _ in peers] for piece in own]
-    swaps = [
-        (peer, _chunk(whole, peer, ranks), term)
-        for whole, theirs in zip(wholes, terms)
-        for peer, term in zip(peers, theirs)
+    local = [_chunk(full, rank, ranks) for full in full_tensors]
+    received = [[torch.empty_like(shard) for _ in peers] for shard in local]
+    exchanges = [
+        (peer, _chunk(full, peer, ranks), buffer)
+        for full, buffers in zip(full_tensors, received)
+        for peer, buffer in zip(peers, buffers)
     ]
-    arrive = _swap(swaps, group)
+    wait_for_peers = _exchange(exchanges, group)
 
     def wait() -> list[Tensor]:
-        arrive()
-        for piece, (total, *rest) in zip(own, terms):
-            for term in (piece, *rest):
-                total.add_(term)
-        return [theirs[0] for theirs in terms]
+        wait_for_peers()
+        for shard, (total, *rest) in zip(local, received):
+            for buffer in (shard, *rest):
+                total.add_(buffer)
+        return [buffers[0] for buffers in received]
 
     return wait
 
 
 def _all_gather_direct(
-    wholes: Sequence[Tensor], shards: Sequence[Tensor], group: Group
+    full_tensors: Sequence[Tensor], shards: Sequence[Tensor], group: Group
 ) -> Callable[[], None]:
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
-    swaps = []
-    for whole, piece in zip(map(_with_storage, wholes), shards):
-        _chunk(whole, rank, ranks).copy_(piece)  # free where the shard is that very memory
-        swaps += [
-            (peer, piece, _chunk(whole, peer, ranks)) for peer in range(ranks) if peer != rank
+    exchanges = []
+    for full, shard in zip(map(_with_storage, full_tensors), shards):
+        _chunk(full, rank, ranks).copy_(shard)  # does nothing if the shard is a view of `full`
+        exchanges += [
+            (peer, shard, _chunk(full, peer, ranks)) for peer in range(ranks) if peer != rank
         ]
-    return _swap(swaps, group)
+    return _exchange(exchanges, group)

@@ -1,8 +1,8 @@
-"""What a parameter is under ZeRO-3 while its weights are not there.
+"""ZeRO-3's unsharded weights, which are gathered and freed, and its `state_dict` hooks.
 
-Autograd saves views of a weight in forward and reads them in backward. So the weight's storage
-stays the same one, and is resized to nothing and back. A tensor on such a storage crashes the
-process when read, so meanwhile the parameter itself shows NaNs that take no memory.
+Autograd saves views of a weight in forward and reads them in backward. So we keep the weight's
+storage, and resize it to 0 bytes and back. Reading a tensor with such a storage would crash the
+process, so while the weight is freed, the parameter points to NaNs that take no memory.
 """
 
 from collections.abc import Iterable
@@ -19,14 +19,16 @@ from shardlab.parallel.shards import cuts
 
 
 class ShardedParameter(nn.Parameter):
-    present = False
+    """A parameter under ZeRO-3. It prints a note while it is freed, and cannot be copied."""
+
+    is_gathered = False
 
     def __repr__(self) -> str:  # type: ignore[override]
-        if self.present:
+        if self.is_gathered:
             return repr(nn.Parameter(self.data, self.requires_grad))
         return (
-            f"Parameter of shape {tuple(self.shape)}, sharded by ZeRO-3: this rank's part is in "
-            "`shards`, and the module's state_dict() gathers the whole"
+            f"Parameter of shape {tuple(self.shape)}, sharded by ZeRO-3: this rank's shard is in "
+            "`shards`, and the module's state_dict() gathers the full weights"
         )
 
     def _refuse_copy(self, _: object) -> NoReturn:
@@ -35,8 +37,8 @@ class ShardedParameter(nn.Parameter):
     __deepcopy__ = __reduce_ex__ = _refuse_copy
 
 
-class Wholes:
-    """The whole weights of one bucket, which come and go."""
+class UnshardedParams:
+    """The full weights of one bucket: `prefetch` starts to gather them, and `wait` finishes."""
 
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
@@ -48,43 +50,43 @@ class Wholes:
             self._tensors[-1].untyped_storage().resize_(0)
         first = bucket.params[0]
         nan = first.new_full((), torch.nan if first.is_floating_point() else 0)
-        self._stand_ins = [nan.expand(param.shape) for param in bucket.params]
+        self._placeholders = [nan.expand(param.shape) for param in bucket.params]
         self.free()
 
-    def request(self) -> None:
-        # Through .data, or autograd would take a refill for a change to what it has saved.
-        self._wait = self._bucket.gather_into([whole.data for whole in self._tensors])
+    def prefetch(self) -> None:
+        # Through .data, or autograd would report that its saved tensors were modified.
+        self._wait = self._bucket.gather_into([full.data for full in self._tensors])
 
-    def arrive(self) -> None:
+    def wait(self) -> None:
         if self._wait:
             self._wait()
             self._wait = None
-            self._show(self._tensors, present=True)
+            self._point_params_to(self._tensors, is_gathered=True)
 
     def free(self) -> None:
-        self.arrive()
-        self._show(self._stand_ins, present=False)
-        for whole in self._tensors:
-            whole.untyped_storage().resize_(0)
+        self.wait()
+        self._point_params_to(self._placeholders, is_gathered=False)
+        for full in self._tensors:
+            full.untyped_storage().resize_(0)
 
-    def _show(self, tensors: list[Tensor], *, present: bool) -> None:
+    def _point_params_to(self, tensors: list[Tensor], *, is_gathered: bool) -> None:
         for param, tensor in zip(self._bucket.params, tensors):
             param.data = tensor
-            vars(param)["present"] = present
+            vars(param)["is_gathered"] = is_gathered
 
 
 _Shards = dict[Tensor, tuple[nn.Parameter, Group]]  # by parameter
 
 
-def serve_state_dict(module: nn.Module, buckets: Iterable[Bucket]) -> None:
-    """Make `state_dict` gather whole weights to the CPU, and `load_state_dict` fill the shards.
+def add_state_dict_hooks(module: nn.Module, buckets: Iterable[Bucket]) -> None:
+    """Make `state_dict` gather full weights to the CPU, and `load_state_dict` fill the shards.
 
     The first is a collective, so every rank must call it.
     """
     shards: _Shards = {
-        param: (piece, bucket.group)
+        param: (shard, bucket.group)
         for bucket in buckets
-        for param, piece in zip(bucket.params, bucket.shards)
+        for param, shard in zip(bucket.params, bucket.shards)
     }
     for layer in module.modules():
         layer.register_state_dict_post_hook(partial(_gather_state, shards))
@@ -93,19 +95,17 @@ def serve_state_dict(module: nn.Module, buckets: Iterable[Bucket]) -> None:
 
 def _gather_state(shards: _Shards, layer: nn.Module, state: dict, prefix: str, *_: Any) -> None:
     for name, param in layer.named_parameters(recurse=False, remove_duplicate=False):
-        piece, group = shards[param]
-        whole = piece.new_empty(param.shape)
-        wait = all_gather([whole], [piece.data], group)
+        shard, group = shards[param]
+        full = shard.new_empty(param.shape)
+        wait = all_gather([full], [shard.data], group)
         wait()
-        state[prefix + name] = whole.cpu()
+        state[prefix + name] = full.cpu()
 
 
 def _load_shards(shards: _Shards, layer: nn.Module, state: dict, prefix: str, *_: Any) -> None:
     for name, param in layer.named_parameters(recurse=False, remove_duplicate=False):
-        whole = state.get(prefix + name)
-        if (
-            isinstance(whole, Tensor) and whole.shape == param.shape
-        ):  # else torch says what is wrong
-            piece, cut = shards[param][0], cuts(shards[param][0])[-1]
-            piece.data.copy_(whole.detach()[cut.start : cut.stop])
+        full = state.get(prefix + name)
+        if isinstance(full, Tensor) and full.shape == param.shape:  # or torch reports the error
+            shard, cut = shards[param][0], cuts(shards[param][0])[-1]
+            shard.data.copy_(full.detach()[cut.start : cut.stop])
             state[prefix + name] = param  # which leaves torch nothing to copy

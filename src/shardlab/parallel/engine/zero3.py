@@ -1,0 +1,169 @@
+"""The general version of ZeRO-3. Read the plain version in `parallel/zero3.py` first.
+
+It prefetches the next layer's weights while a layer runs, and reduce-scatters one layer's gradients
+while the backward pass of the layer before it runs.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from shardlab.errors import InputError
+from shardlab.parallel.engine.buckets import Bucket, Buckets, Group, fill_buckets
+from shardlab.parallel.engine.replicas import Groups, Replicas
+from shardlab.parallel.engine.unsharded import UnshardedParams, add_state_dict_hooks
+from shardlab.torch_private import tree_leaves
+
+
+class Zero3(Replicas):
+    """ZeRO-3 (FSDP): shards the weights too. Use it as `DataParallel`.
+
+    `layers` defaults to the module's children. They must hold all the parameters, and run in that
+    order on every rank. Each layer is one bucket, unless `bucket_bytes` sets a limit. For a model
+    that does not fit on one rank, give it `hollow` parameters, and fill the shards afterwards.
+
+    With `keep_gathered`, weights and gradients stay unsharded from a step's first microbatch to
+    its last backward pass. A step then gathers and reduces once, with nearly the memory of ZeRO-1.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        group: Group = None,
+        *,
+        layers: Sequence[nn.Module] | None = None,
+        groups: Groups = None,
+        bucket_bytes: float = math.inf,
+        broadcast: bool = True,
+        find_unused: bool = False,
+        keep_gathered: bool = False,
+    ) -> None:
+        super().__init__(module, group, groups, broadcast, find_unused)
+        self._layers = _default_layers(module) if layers is None else list(layers)
+        self._needed_by = self._buckets_by_layer(bucket_bytes)
+        last_first = sorted(self._needed_by, key=lambda bucket: -self._needed_by[bucket].start)
+        self.buckets = Buckets(last_first, send=Bucket.reduce_to_shards)
+        self._unsharded: dict[Bucket, UnshardedParams] = {}
+        for bucket in last_first:
+            bucket.make_shards()
+            self._unsharded[bucket] = UnshardedParams(bucket)
+        self._optimize_shards_of(last_first)
+        add_state_dict_hooks(module, last_first)
+
+        self._gathered: list[Bucket] = []  # unsharded now, or being prefetched
+        self._in_backward: int | None = None  # the layer that backward has reached
+        self._overlap = True
+        self._keep_gathered, self._in_last_backward = keep_gathered, False
+        module.register_load_state_dict_pre_hook(lambda *_: self.publish())
+        for index, layer in enumerate(self._layers):
+            layer.register_forward_pre_hook(partial(self._before_forward, index), prepend=True)
+            layer.register_forward_hook(partial(self._after_forward, index))
+
+    def _buckets_by_layer(self, limit: float) -> dict[Bucket, range]:
+        """Map each bucket to the layers that need it. A tied weight is kept from first to last."""
+        users: dict[Tensor, list[int]] = defaultdict(list)
+        for index, layer in enumerate(self._layers):
+            for param in layer.parameters():
+                users[param].append(index)
+        by_layers: dict[range, dict[nn.Parameter, Group]] = defaultdict(dict)
+        for name, param in self.module.named_parameters():
+            if not users[param]:
+                raise InputError(f"{name} is in none of the layers; pass layers=")
+            by_layers[range(users[param][0], users[param][-1] + 1)][param] = self.group_of[param]
+        return {
+            bucket: indices
+            for indices, params in by_layers.items()
+            for bucket in fill_buckets(params, limit, sharded=True)
+        }
+
+    def _before_forward(self, index: int, *_: object) -> None:
+        recomputing = self._in_backward is not None
+        needed = (index,) if recomputing else (index, index + 1)
+        self._free_all_except(*needed)
+        self._gather(*needed)
+
+    def _after_forward(self, index: int, layer: nn.Module, inputs: object, output: object) -> None:
+        if index == len(self._layers) - 1:
+            self._free_all_except()
+        for tensor in tree_leaves(output):
+            if isinstance(tensor, Tensor) and tensor.requires_grad:
+                tensor.register_hook(partial(self._before_layer_backward, index))
+
+    def before_backward(self, *, last: bool = True, overlap: bool = True) -> None:
+        """Without `keep_gathered`, every backward is reduced, whether it is the `last` or not."""
+        self._in_last_backward, self._overlap = last, overlap
+        # Gathers and reductions share a group, so both go at layer boundaries, which every rank
+        # reaches in the same order whichever parameters it used.
+        if last or not self._keep_gathered:
+            self.buckets.expect(send_when_full=False)
+
+    def _before_layer_backward(self, index: int, grad: Tensor) -> None:
+        """Backward is about to enter this layer, so it has finished with all the later ones."""
+        self._in_backward = index
+        self._free_all_except()
+        if self._overlap:
+            self._reduce_layers_after(index)
+        self._gather(index, index - 1)
+
+    def after_backward(self) -> None:
+        self._in_backward = None
+        self._free_all_except()
+        self._reduce_layers_after(-1)
+        self._in_last_backward = False
+
+    def publish(self) -> None:
+        """The next forward gathers the new weights, so free all the old ones."""
+        while self._gathered:
+            self._unsharded[self._gathered.pop()].free()
+
+    def _reduce_layers_after(self, index: int) -> None:
+        due = sum(self._needed_by[bucket].start > index for bucket in self.buckets.unsent)
+        if due:
+            self.buckets.wait()  # one layer's gradients in flight at a time
+        for _ in range(due):
+            self.buckets.send_next()
+
+    def _gather(self, now: int, soon: int | None = None) -> None:
+        """Wait for the weights of the layer `now`, and prefetch those of the layer `soon`."""
+        for bucket in self._prefetch(now):
+            self._unsharded[bucket].wait()
+        if soon is not None:
+            self._prefetch(soon)
+
+    def _prefetch(self, index: int) -> list[Bucket]:
+        buckets = [bucket for bucket, indices in self._needed_by.items() if index in indices]
+        for bucket in buckets:
+            if bucket not in self._gathered:
+                self._gathered.append(bucket)
+                self._unsharded[bucket].prefetch()
+        return buckets
+
+    def _free_all_except(self, *keep: int) -> None:
+        if self._keep_gathered and not self._in_last_backward:
+            return
+        if self._keep_gathered and self._in_backward is not None:
+            keep += tuple(range(self._in_backward))  # backward has yet to reach them
+        if self._in_backward is not None:  # a recomputed forward must leave backward its weights
+            keep += (self._in_backward, self._in_backward - 1)
+        for bucket in list(self._gathered):
+            if not any(index in self._needed_by[bucket] for index in keep):
+                self._gathered.remove(bucket)
+                self._unsharded[bucket].free()
+
+
+def _default_layers(module: nn.Module) -> list[nn.Module]:
+    """The children that have parameters, with lists expanded: for a GPT, embed, blocks and head."""
+    lists = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+    layers: list[nn.Module] = []
+    for child in module.children():
+        layers += child.children() if isinstance(child, lists) else [child]
+    return [layer for layer in layers if list(layer.parameters())]
+
+
+def hollow(param: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Return a placeholder of `param`'s shape that takes the memory of one element."""
+    return torch.zeros((), device=device, dtype=dtype).expand(param.shape)
