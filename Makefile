@@ -15,7 +15,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --durations=10 -n 2 --dist loadfile
 OTHER := .venv-$(VERSIONS)
 IN_OTHER := PATH=$(CURDIR)/$(OTHER)/bin:$$PATH PYTHONPATH=$(CURDIR)/src:$(CURDIR)/autograder OMP_NUM_THREADS=1
 
-.PHONY: lab test test-extended test-lessons test-all test-cuda test-versions lint lessons images cheat-sheet bench mutants site
+.PHONY: lab test test-extended test-lessons test-all test-cuda test-versions lint lessons images api cheat-sheet bench mutants site
 
 lab: .venv/course
 	$(BIN)/shardlab lab
@@ -54,6 +54,9 @@ lessons: .venv/course
 
 images: .venv/course
 	$(BIN)/python -m images.draw
+
+api: .venv/dev
+	$(BIN)/python -m docs.api
 
 cheat-sheet: .venv/dev
 	$(BIN)/python -m docs.cheat_sheet

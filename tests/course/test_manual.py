@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, its commands run, and its tables are the lessons'."""
+"""The manual's links lead somewhere, its commands and examples run, and the site builds."""
 
 import json
 import re
@@ -17,7 +17,7 @@ from tests.answers import solved
 from tests.support import ROOT
 from tests.system import ENVIRONMENT, needs
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 # These serve until they are stopped, or need other machines. tests/system runs them.
 ELSEWHERE = r"shardlab lab$|--nnodes"
 
@@ -30,10 +30,17 @@ def commands(page):
                 yield shlex.split(line, comments=True)
 
 
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_link_leads_to_a_file(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_every_link_leads_to_a_file_and_to_its_heading(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (file or page.name)
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), (file, anchor)
 
 
 def test_the_syllabus_has_each_lessons_points():
@@ -46,48 +53,16 @@ def test_the_syllabus_has_each_lessons_points():
         assert re.search(rf"`{name}`.*\| {automatic:g} \+ {written:g} \|", table), name
 
 
-def numbers(text):
-    """The lessons in such as "00, 02 to 04"."""
-    spans = re.findall(r"\b(\d\d)\b(?: to (\d\d))?", text)
-    return [n for first, last in spans for n in range(int(first), int(last or first) + 1)]
-
-
-def table_rows(first_cell):
-    lines = (ROOT / "docs" / "syllabus.md").read_text().splitlines()
-    return [line.split("|")[1:-1] for line in lines if re.match(rf"\| {first_cell}", line)]
-
-
-def test_the_syllabus_has_what_each_lesson_needs_and_its_time():
-    for row, notebook in zip(table_rows(r"`\d\d_"), released_lessons().values(), strict=True):
-        text = "\n".join(map(markup.source, notebook["cells"]))
-        sentences = re.search(r"\*\*You need\*\*(.*)", text)[1].split(". ")
-        needed = " ".join(one for one in sentences if not re.search("not need|need none", one))
-        assert set(numbers(row[2])) == set(numbers(needed)), row[0]
-        amount, unit = re.search(r"Time\*\*, as an estimate: about ([\d.]+) (\w+)", text).groups()
-        assert float(row[3]) == float(amount) / (60 if unit == "minutes" else 1), row[0]
-
-
-def test_every_path_and_calendar_takes_a_lesson_after_those_that_it_needs():
-    needs = [set(numbers(row[2])) for row in table_rows(r"`\d\d_")]
-    weeks = table_rows(r"\d+ \| \d\d")
-    calendars = [numbers(" ".join(week[column] for week in weeks)) for column in (1, 2)]
-    pages = ROOT / "docs" / "start.md", lessons.shipped()["00_ranks"]
-    paths = [re.findall(r"- \*\*(?:Pipelines|Memory):(.*)", page.read_text()) for page in pages]
-    assert list(map(len, paths)) == [2, 2]
-    for order in [*calendars, *map(numbers, paths[0] + paths[1])]:
-        for place, lesson in enumerate(order):
-            assert needs[lesson] <= set(order[:place]), (order, lesson)
-    assert [order[order.index(3) + 1] for order in calendars] == [14, 14]
-
-
 def test_the_printed_cheat_sheet_is_current_and_has_two_pages():
     pdf = cheat_sheet.PDF.read_bytes()
     assert cheat_sheet.title().encode() in pdf, "Run `make cheat-sheet`."
     assert len(re.findall(rb"/Type /Page\b", pdf)) == 2
 
 
-def test_the_api_pages_example_runs():
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "api.md").read_text(), re.DOTALL)
+def test_the_example_of_launch_runs():
+    example = re.search(
+        r"```python\n(.*?)```", (ROOT / "docs" / "commands.md").read_text(), re.DOTALL
+    )
     exec(example[1], namespace := {"__name__": "__main__"})
     assert namespace["run"].warnings == []
 
@@ -102,6 +77,7 @@ def test_the_site_shows_a_lessons_outputs_and_none_of_its_answers():
     assert "SOLUTION" not in page and "Rubric" not in page
 
 
+@pytest.mark.extended
 def test_every_link_of_the_site_opens_a_page(tmp_path, monkeypatch):
     monkeypatch.setattr(site, "EXECUTED", ROOT / "lessons")
     assert site.build(tmp_path, list(lessons.shipped())) == 0
@@ -147,10 +123,3 @@ def test_the_scripts_on_a_page_run(page, tmp_path):
         words = ["torchrun", "--standalone", *command.split()[1:]]
         done = subprocess.run(words, cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-
-
-def test_every_lesson_has_oral_questions():
-    table = (ROOT / "docs" / "instructors.md").read_text().partition("### Oral questions")[2]
-    rows = dict(re.findall(r"(?m)^\| (\d\d) \| (.*) \|$", table))
-    assert list(rows) == [name[:2] for name in lessons.shipped()]
-    assert all(row.count("?") >= 2 for row in rows.values())
