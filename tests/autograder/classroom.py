@@ -11,7 +11,6 @@ import sys
 import zipfile
 from contextlib import nullcontext
 from datetime import UTC
-from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -35,6 +34,7 @@ Points Possible;;;
 "Absent, Ed";15;ed;ed@example.edu
 """
 WRITTEN = "why_small_tests_pass"
+_TEMPLATES = {}
 
 
 def shardgrade(course, command, *words):
@@ -66,14 +66,11 @@ def moved_here(course):
     return course
 
 
-@cache
-def _staged_once(stage, tmp_path_factory):
-    return stage(tmp_path_factory.mktemp("template")).parent
-
-
 def copy_of(stage, folder, tmp_path_factory):
     """What `stage(folder)` would give. Staging takes seconds, so it is done once and copied."""
-    shutil.copytree(_staged_once(stage, tmp_path_factory), folder, dirs_exist_ok=True)
+    if stage not in _TEMPLATES:
+        _TEMPLATES[stage] = stage(tmp_path_factory.mktemp("template")).parent
+    shutil.copytree(_TEMPLATES[stage], folder, dirs_exist_ok=True)
     return moved_here(folder / "course")
 
 

@@ -324,7 +324,7 @@ def _deliveries(trial: Trial, groups: list[RankGroup], empty: bool = False) -> I
         dtype = torch.float64 if empty else torch.float32
         inputs = [[trial.randn(n, dtype=dtype) for n in row] for row in lengths]
         calls: Calls = {f"{dtype} chunks": (inputs, ())}
-        if empty:  # bfloat16 cannot hold 257, so lengths must not be sent in the pieces' dtype
+        if empty:  # bfloat16 cannot hold 257, so lengths must not be sent in the chunks' dtype
             long = [[trial.randn(257).bfloat16() for _ in group.members] for _ in group.members]
             calls["bfloat16 chunks"] = long, ()
         yield from _cases(trial, calls, group=group)

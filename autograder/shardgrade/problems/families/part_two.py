@@ -55,21 +55,21 @@ def bytes_between_nodes(rng: random.Random) -> Calculation:
 
 @family
 def overlapped_gather(rng: random.Random) -> Calculation:
-    p, product, message = rng.choice([4, 8]), 10 * rng.randint(5, 60), 10 * rng.randint(5, 60)
-    slower = max(product, message)
+    p, matmul, message = rng.choice([4, 8]), 10 * rng.randint(5, 60), 10 * rng.randint(5, 60)
+    slower = max(matmul, message)
     return calculation(
         f"**{p}** ranks pass their shards of an input around a ring, and multiply each shard. "
-        f"One shard's matmul takes **{product} µs**, and sending one shard takes "
+        f"One shard's matmul takes **{matmul} µs**, and sending one shard takes "
         f"**{message} µs**. A rank multiplies its own shard first. It sends a shard on as soon "
         "as it has it, during the matmul. How long does a rank take for all the shards?",
         measure="seconds",
         why="There are p - 1 messages, and each overlaps with a matmul, so the slower of the two "
         "sets the time. The last shard's matmul overlaps with no message.",
-        working=f"(({p} - 1) * max({product}, {message}) + {product}) µs",
+        working=f"(({p} - 1) * max({matmul}, {message}) + {matmul}) µs",
         mistakes={
-            "That is with no overlap.": (p * product + (p - 1) * message) / 1e6,
+            "That is with no overlap.": (p * matmul + (p - 1) * message) / 1e6,
             "The last shard must still be multiplied after it arrives.": (p - 1) * slower / 1e6,
-            "The first matmul needs no message, so there are only p - 1.": (p * slower + product)
+            "The first matmul needs no message, so there are only p - 1.": (p * slower + matmul)
             / 1e6,
         },
     )
