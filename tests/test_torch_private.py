@@ -276,8 +276,8 @@ def test_what_the_emulator_asks_of_operators():
 
     aten = torch.ops.aten
     assert torch_private.operator_returns(aten.topk.default) == 2
-    assert not torch_private.is_made_of_others(aten.mm.default)
-    assert all(map(torch_private.is_made_of_others, (aten.linear.default, *torch_private.FUSED)))
+    assert not torch_private.is_composite(aten.mm.default)
+    assert all(map(torch_private.is_composite, (aten.linear.default, *torch_private.FUSED)))
     assert torch_private.run_cpu_kernel(aten.neg.default, torch.ones(())) == -1
     q, k = (torch.empty(1, heads, 8, 16, device="meta") for heads in (4, 2))
     assert torch_private.differentiable_attention(q, k, k, None, True).shape == q.shape

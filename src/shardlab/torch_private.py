@@ -258,13 +258,13 @@ def run_cpu_kernel(operator: Any, *args: Any, **kwargs: Any) -> Any:
     return operator.redispatch(_ON_CPU, *args, **kwargs)
 
 
-def is_made_of_others(operator: Any) -> bool:
+def is_composite(operator: Any) -> bool:
     """Whether autograd normally takes it apart, as it does `linear`."""
     key = torch.DispatchKey.CompositeImplicitAutograd
     return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
 
 
-def silent_backend(options: Any, extra: Any) -> Any:
+def fake_backend(options: Any, extra: Any) -> Any:
     """For `Backend.register_backend` with `extended_api`: one that knows only its rank and size."""
     silent: Any = torch._C._distributed_c10d.FakeProcessGroup
     return silent._create_internal(options.group_rank, options.group_size)

@@ -3,10 +3,10 @@
 import pytest
 
 from shardlab import RankError
-from shardlab.emulator.outcome import conclude
+from shardlab.emulator.outcome import build_emulation
 from shardlab.emulator.program import Post, Wait
-from shardlab.emulator.roles import Cast
-from shardlab.emulator.tape import Tape
+from shardlab.emulator.program_recorder import ProgramRecorder
+from shardlab.emulator.roles import RankSample
 from shardlab.hardware import Account, Cluster
 
 CLUSTER = Cluster.of("h100", 16)
@@ -19,7 +19,7 @@ def near(seconds):
     return pytest.approx(seconds, abs=3 * ACCOUNT.launch)
 
 
-class Rank(Tape):
+class Rank(ProgramRecorder):
     def __init__(self, rank=0):
         super().__init__(rank, ACCOUNT)
         self.memory.change(1)
@@ -48,8 +48,10 @@ def replayed(*ranks, is_ring=False):
         rank.flush()
         rank.program.peak_bytes = 1
         programs[rank.program.rank] = rank.program
-    played_by = [rank if rank in programs else 0 for rank in WORLD]
-    return conclude(Cast(programs, played_by, [list(programs)], is_ring), CLUSTER, None)
+    representative_of = [rank if rank in programs else 0 for rank in WORLD]
+    return build_emulation(
+        RankSample(programs, representative_of, [list(programs)], is_ring), CLUSTER, None
+    )
 
 
 def all_reduce(members=WORLD):
@@ -121,8 +123,8 @@ def test_a_message_takes_the_link_between_its_ends_in_every_copy(peer):
     receiver.call(("recv", 0, GB))
     programs = {0: sender.program, peer: receiver.program}
     sender.program.peak_bytes = 1
-    played_by = [peer if rank // peer % 2 else 0 for rank in WORLD]
-    run = conclude(Cast(programs, played_by, [[0, peer]]), CLUSTER, None)
+    representative_of = [peer if rank // peer % 2 else 0 for rank in WORLD]
+    run = build_emulation(RankSample(programs, representative_of, [[0, peer]]), CLUSTER, None)
     assert run.seconds == near(ACCOUNT.message(GB, same_node=peer == 1))
     assert run.trace.calls[0][0].partner is run.trace.calls[peer][0]
 
@@ -138,7 +140,7 @@ def test_unbatched_sends_that_cross_hang_as_on_nccl():
     for rank, peer in zip(ranks, (1, 0)):
         rank.post(("send", peer, 4))
         rank.post(("recv", peer, 4))
-    with pytest.raises(RankError, match="On NCCL this would hang: rank 0 waits for ever") as raised:
+    with pytest.raises(RankError, match="On NCCL this would hang: rank 0 waits forever") as raised:
         replayed(*ranks)
     assert raised.value.kind == "hang" and "cell 1" in str(raised.value)
 

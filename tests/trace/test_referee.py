@@ -14,23 +14,23 @@ class Ranks:
     """Reports calls and waits as recorders do."""
 
     def __init__(self, ranks=2, on_nccl=False):
-        self.referee, self.on_nccl = Referee(ranks, judging=True), on_nccl
+        self.referee, self.on_nccl = Referee(ranks, is_checking=True), on_nccl
         self.counts = [0] * ranks
         for rank in range(ranks):
-            self.referee.see(rank, ["begin", 0.0])
+            self.referee.handle(rank, ["begin", 0.0])
 
     def call(self, rank, kind, at=0.0, **fields):
         fields |= {"kind": kind, "group": "0", "members": range(len(self.counts))}
-        self.referee.see(rank, ["call", fields | {"on_nccl": self.on_nccl}, LINE, at])
+        self.referee.handle(rank, ["call", fields | {"on_nccl": self.on_nccl}, LINE, at])
         self.counts[rank] += 1
         return self.counts[rank] - 1
 
     def wait(self, rank, call, at=0.0, until=None, finished=None, reached=True):
-        self.referee.see(rank, ["wait", call, [call], LINE, "", None if self.on_nccl else at])
+        self.referee.handle(rank, ["wait", call, [call], LINE, "", None if self.on_nccl else at])
         if self.on_nccl and reached:
-            self.referee.see(rank, ["reached", call, at])
+            self.referee.handle(rank, ["reached", call, at])
         if until is not None:
-            self.referee.see(rank, ["done", call, until, [finished]])
+            self.referee.handle(rank, ["done", call, until, [finished]])
 
     def verdict(self):
         return self.referee.mistake() or self.referee.hang()
@@ -110,7 +110,7 @@ def test_the_time_is_split_into_compute_waiting_and_hidden_and_the_late_rank_is_
         run.wait(rank, run.call(rank, "all_reduce", 6.0), 8.0, 8.0, finished=7.0)
         # The backend does not say when this one ended.
         run.wait(rank, run.call(rank, "reduce_scatter", 8.0), 9.5, 10.0)
-        run.referee.see(rank, ["end", 10.0])
+        run.referee.handle(rank, ["end", 10.0])
     assert not run.verdict()
     assert stopwatch.table(run.referee.stopwatch.times()).splitlines()[1:] == [
         "rank   compute   waiting   hidden communication   kept others waiting",

@@ -27,7 +27,7 @@ def add(parser: "argparse._ActionsContainer") -> None:
 
 
 def run_script(options: argparse.Namespace, cluster: str, trace: Path | None, timeout: Any) -> int:
-    from shardlab.emulator import STEPS_OF_A_SCRIPT, emulate, parse_cluster
+    from shardlab.emulator import SCRIPT_STEPS, emulate, parse_cluster
     from shardlab.ranks import script_rank, scripts
 
     scripts.require_python(options)
@@ -35,7 +35,7 @@ def run_script(options: argparse.Namespace, cluster: str, trace: Path | None, ti
     if (options.nnodes, options.nproc_per_node) not in (("1:1", "1"), ("1:1", str(gpus.gpus))):
         print(f"--nnodes and --nproc-per-node are left out: the world is {gpus.label}.")
     argv = [options.training_script, *options.training_script_args]
-    job = {"cluster": gpus, "steps": STEPS_OF_A_SCRIPT, "timeout": timeout}
+    job = {"cluster": gpus, "steps": SCRIPT_STEPS, "timeout": timeout}
     return _report("run", lambda: emulate(script_rank.run_main, argv, options.module, **job), trace)
 
 

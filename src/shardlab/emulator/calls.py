@@ -1,4 +1,4 @@
-"""An emulated rank's communication: each call is written down, and nothing is sent."""
+"""An emulated rank's communication: each call is recorded, and nothing is sent."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
@@ -10,17 +10,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardlab.emulator.program import Post, Wait, is_message
-from shardlab.emulator.tape import Tape
-from shardlab.emulator.values import ALIKE, EVEN, Follower
+from shardlab.emulator.program_recorder import ProgramRecorder
+from shardlab.emulator.values import ALIKE, EVEN, ValueTracker
 from shardlab.errors import InputError
 from shardlab.torch_private import at_end_of_backward, in_backward, operator_name, operator_returns
-from shardlab.trace import operations, sites
+from shardlab.trace import call_sites, operations
 
-_MOST_LETTER_BYTES, _MOST_LETTERS = 2**16, 4096
+_MAX_TRANSFER_BYTES, _MAX_TRANSFERS = 2**16, 4096
 
 
-class Letter(NamedTuple):
-    """Names the integers in one rank's nth send to another, or in its nth broadcast to a group."""
+class TransferId(NamedTuple):
+    """Identifies one rank's nth send of integers to a peer, or its nth broadcast of them."""
 
     group: str
     source: int
@@ -29,7 +29,7 @@ class Letter(NamedTuple):
 
 
 class Handle(dist.Work):
-    """As NCCL's: `wait` holds the current stream back, and not the host."""
+    """Like NCCL's handle: `wait` blocks the current stream, and not the host."""
 
     def __init__(self, calls: "Calls", post: int) -> None:
         super().__init__()
@@ -38,17 +38,17 @@ class Handle(dist.Work):
         self.held: list[Tensor] = []  # NCCL keeps a call's tensors until it has been waited for
 
     def wait(self, timeout: object = None) -> bool:
-        tape = self._calls.tape
-        tape.add(Wait(tape.stream, self._post))
+        recorder = self._calls.recorder
+        recorder.add(Wait(recorder.stream, self._post))
         self._calls.release(self)
         return True
 
     block_current_stream = synchronize = wait  # type: ignore[assignment]
 
     def is_completed(self) -> bool:
-        """Whoever asks until it is true makes the host wait."""
+        """Treat polling as a wait that blocks the host."""
         self.wait()
-        self._calls.tape.synchronize(self._calls.tape.now())
+        self._calls.recorder.synchronize(self._calls.recorder.now())
         return True
 
     def get_future(self) -> torch.futures.Future:
@@ -65,15 +65,17 @@ class Handle(dist.Work):
 
 
 class Calls:
-    def __init__(self, tape: Tape, follower: Follower) -> None:
-        self.tape, self._follower = tape, follower
-        self.mail: dict[Letter, Tensor] = {}  # from ranks that were run before this one
+    def __init__(self, recorder: ProgramRecorder, tracker: ValueTracker) -> None:
+        self.recorder, self._tracker = recorder, tracker
+        self.known_integers: dict[
+            TransferId, Tensor
+        ] = {}  # from ranks that were run before this one
         self.on_peer: Callable[[int], object] = lambda peer: None
         self.one_queue = True  # plain sends share their group's queue, as with `device_id=`
-        self.on_host: set[str] = set()  # the groups that were asked for as gloo's
+        self.on_host: set[str] = set()  # the groups for which the user asked for gloo
         self._posts = self._batches = 0
         self._batch: tuple[list[dict[str, Any]], Handle] | None = None
-        self._letters: Counter[Letter] = Counter()
+        self._transfer_counts: Counter[TransferId] = Counter()
         # C++ may wait for a handle that Python has dropped, and may do so twice.
         self._pending: dict[int, Handle] = {}
         self._finished: deque[Handle] = deque(maxlen=4096)
@@ -89,17 +91,17 @@ class Calls:
         return handle
 
     def _enqueue(self, calls: list[dict[str, Any]], is_batch: bool) -> None:
-        first, tape = calls[0], self.tape
+        first, recorder = calls[0], self.recorder
         queue = first["group"], first["members"][0]
         if is_message(first) and not (is_batch or self.one_queue):
-            queue += tuple(sorted([tape.program.rank, first["peer"]]))
-        tape.spend(tape.account.posting)
-        tape.add(Post(tape.stream, queue, calls))
+            queue += tuple(sorted([recorder.program.rank, first["peer"]]))
+        recorder.add_host_time(recorder.account.posting)
+        recorder.add(Post(recorder.stream, queue, calls))
         self._posts += 1
 
     @contextmanager
     def batch(self) -> Iterator[Handle]:
-        """The messages that are posted meanwhile go together, under one handle."""
+        """Group the sends and receives inside the `with` block under one handle."""
         calls, handle = self._batch = [], self._new_handle()
         try:
             yield handle
@@ -109,14 +111,14 @@ class Calls:
         self._batches += 1
 
     def post(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        """Stands for any of torch's `c10d` operators."""
+        """Record a call of one of torch's `c10d` operators, in place of running it."""
         operation = operations.read(operator, args)
         if operation is None or operation.fields["kind"] == "monitored_barrier":
             return None
         call = operation.fields
         self._check(operator, operation)
-        site, subject = sites.here("")
-        call |= {"lines": site.lines, "maker": site.maker, "subject": subject}
+        site, fsdp_module = call_sites.current_site("")
+        call |= {"lines": site.lines, "origin": site.origin, "fsdp_module": fsdp_module}
         if is_message(call):
             self.on_peer(call["peer"])
         if self._batch:
@@ -127,7 +129,7 @@ class Calls:
             self._enqueue([call], is_batch=False)
         handle.held += operation.reads + operation.writes
         handle.results = operation.writes
-        self._deliver(operation, is_ddps=site.maker.startswith("DDP"))
+        self._fill_outputs(operation, is_from_ddp=site.origin.startswith("DDP"))
         work = handle.boxed()
         return (args[0], work) if operator_returns(operator) == 2 else work
 
@@ -143,53 +145,55 @@ class Calls:
                 "it on, or move it to, the device that shardlab.init() returns"
             )
 
-    def _deliver(self, operation: operations.Operation, is_ddps: bool) -> None:
-        """Leave in the call's outputs whatever can be known of them."""
-        call, follower = operation.fields, self._follower
-        if call["kind"] == "broadcast" and (is_ddps or len(call["members"]) == 1):
+    def _fill_outputs(self, operation: operations.Operation, is_from_ddp: bool) -> None:
+        """Write the values that can be known into the call's outputs."""
+        call, tracker = operation.fields, self._tracker
+        if call["kind"] == "broadcast" and (is_from_ddp or len(call["members"]) == 1):
             return  # DDP's replicas are equal already
         if call["kind"] in ("send", "recv", "broadcast"):
             for tensor in operation.reads or operation.writes:
-                self._by_letter(call, tensor)
+                self._transfer_integers(call, tensor)
             return
-        known = [(follower.of(tensor), tensor) for tensor in operation.reads]
-        given = [values.seen_by(tensor).flatten() for values, tensor in known if values]
-        result, guesses = None, follower.guesses(operation.reads)
+        known = [(tracker.of(tensor), tensor) for tensor in operation.reads]
+        given = [values.view_as(tensor).flatten() for values, tensor in known if values]
+        result, assumptions = None, tracker.assumptions(operation.reads)
         if given and len(given) == len(known):
             result, (sent, received) = torch.cat(given), call.get("splits") or (0, 1)
             # Where routing is balanced, an expert gets as many tokens as its rank sends.
-            if not (EVEN in guesses and sent == received):
-                result = _if_all_gave(result, call, call["members"].index(self.tape.program.rank))
+            if not (EVEN in assumptions and sent == received):
+                result = _result_for_equal_inputs(
+                    result, call, call["members"].index(self.recorder.program.rank)
+                )
         if result is None or len(result) != sum(tensor.numel() for tensor in operation.writes):
             for tensor in operation.writes:
-                follower.write(tensor, None, frozenset())
+                tracker.write(tensor, None, frozenset())
             return
         if len(call["members"]) > 1:
-            guesses |= {ALIKE}
-        follower.write_flat(operation.writes, result, guesses)
+            assumptions |= {ALIKE}
+        tracker.write_flat(operation.writes, result, assumptions)
 
-    def _by_letter(self, call: dict[str, Any], tensor: Tensor) -> None:
-        """Small integers, such as shapes, reach a rank that is run after their sender."""
-        program, peer = self.tape.program, call["peer"]
+    def _transfer_integers(self, call: dict[str, Any], tensor: Tensor) -> None:
+        """Pass small integer tensors, such as shapes, to ranks that are emulated later."""
+        program, peer = self.recorder.program, call["peer"]
         ends = {"send": (program.rank, peer), "recv": (peer, program.rank)}.get(call["kind"])
-        channel = Letter(call["group"], *(ends or (peer, None)))
-        is_giving = channel.source == program.rank
-        if tensor.is_floating_point() or tensor.nbytes > _MOST_LETTER_BYTES:
-            if not is_giving:
-                self._follower.write(tensor, None, frozenset())
+        channel = TransferId(call["group"], *(ends or (peer, None)))
+        is_sender = channel.source == program.rank
+        if tensor.is_floating_point() or tensor.nbytes > _MAX_TRANSFER_BYTES:
+            if not is_sender:
+                self._tracker.write(tensor, None, frozenset())
             return
-        letter = channel._replace(number=self._letters[channel])
-        self._letters[channel] += 1
-        if not is_giving:
-            self._follower.write(tensor, self.mail.get(letter), frozenset())
-            if letter not in self.mail:
-                program.lacked.add(letter)
-        elif (values := self._follower.of(tensor)) and len(program.given) < _MOST_LETTERS:
-            program.given[letter] = values.seen_by(tensor).clone()
+        transfer = channel._replace(number=self._transfer_counts[channel])
+        self._transfer_counts[channel] += 1
+        if not is_sender:
+            self._tracker.write(tensor, self.known_integers.get(transfer), frozenset())
+            if transfer not in self.known_integers:
+                program.missing_integers.add(transfer)
+        elif (values := self._tracker.of(tensor)) and len(program.sent_integers) < _MAX_TRANSFERS:
+            program.sent_integers[transfer] = values.view_as(tensor).clone()
 
 
-def _if_all_gave(given: Tensor, call: dict[str, Any], me: int) -> Tensor | None:
-    """What this rank would get, flat, if every rank of the group gave the same."""
+def _result_for_equal_inputs(given: Tensor, call: dict[str, Any], me: int) -> Tensor | None:
+    """Return this rank's flat output, assuming that all ranks had the same input."""
     ranks = len(call["members"])
     if call.get("op") == "SUM" and given.dtype != torch.bool:
         given = given * ranks

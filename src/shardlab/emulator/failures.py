@@ -1,4 +1,4 @@
-"""Saying why a run would fail on the cluster."""
+"""Error messages for a run that would fail on the cluster."""
 
 import re
 
@@ -40,24 +40,24 @@ def hang(stuck: list[Timeline], cluster: Cluster) -> str:
     }
     first, call = next(iter(waits.items()))
     return (
-        f"On NCCL this would hang: rank {first} waits for ever for its "
+        f"On NCCL this would hang: rank {first} waits forever for its "
         f"{diagnosis.describe(call, cluster.gpus)}.\n"
         f"{diagnosis.table((rank, call.line) for rank, call in waits.items())}\n"
         "Run it on a few real ranks, without the emulator, and the referee will say why."
     )
 
 
-def no_room(fullest: Program, programs: dict[int, Program], cluster: Cluster) -> str:
+def out_of_memory(fullest: Program, programs: dict[int, Program], cluster: Cluster) -> str:
     assert fullest.overflow is not None
-    where, asked, live = fullest.overflow
+    stack, asked, live = fullest.overflow
     cause = (
         f"Emulated on {cluster.label}, rank {fullest.rank} would run out of memory here, asking "
         f"for {size(asked)} with {size(live - asked)} in use:"
     )
     others = [rank for rank, each in programs.items() if each.overflow and each is not fullest]
-    also = f" There is no room on {diagnosis.name_ranks(others)} either." if others else ""
+    also = f" It does not fit on {diagnosis.name_ranks(others)} either." if others else ""
     return (
-        f"{causes.with_frames(cause, where[::-1])}\nIt needs {size(fullest.peak_bytes)} at its "
+        f"{causes.with_frames(cause, stack[::-1])}\nIt needs {size(fullest.peak_bytes)} at its "
         f"peak, and {size(cluster.usable_bytes)} of a GPU's {cluster.memory:g} are usable.{also} "
         "Shard more, recompute, or use smaller microbatches."
     )

@@ -1,6 +1,6 @@
-"""Keeping an emulated rank away from the user's files. Its losses and its weights are not real.
+"""Stop an emulated rank from changing the user's files, since its weights are not real.
 
-The operating system does the enforcing (see `isolation.py`). Where it can, the rank gets a private
+The operating system enforces this (see `isolation.py`). Where possible, the rank gets a private
 copy-on-write view of its working, home and temporary folders. Any other write outside the scratch
 folder is refused, and an audit hook then stops the run at the user's line.
 """
@@ -13,8 +13,8 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlparse
 
@@ -22,12 +22,13 @@ import torch
 
 from shardlab.digits import size
 from shardlab.emulator import isolation
-from shardlab.trace.discreet import around
+from shardlab.emulator.import_hooks import patch_on_import
+from shardlab.trace.patching import around
 
 NOT_SAVED = "no checkpoint is written, since there are no weights to put in it"
 DISCARDED = "changes to files are discarded when the run ends"
 
-_MOST_COPIED = 2**28  # bytes
+_MAX_COPY_BYTES = 2**28  # bytes
 _SAVERS = {
     "torch": {"save": "f"},
     "torch.distributed.checkpoint": dict.fromkeys(("save", "async_save", "save_state_dict"), ""),
@@ -110,16 +111,16 @@ class _Guard:
             )
         self.note(DISCARDED)
         must_copy = keeps_contents and path not in self._copied and path.is_file()
-        if must_copy and path.stat().st_size > _MOST_COPIED:
+        if must_copy and path.stat().st_size > _MAX_COPY_BYTES:
             raise WriteRefused(
                 f"{path.name} is opened for writing, and is too large for the emulator to work on "
-                f'a copy (over {size(_MOST_COPIED)}): if it is only read, open it with mode="r"'
+                f'a copy (over {size(_MAX_COPY_BYTES)}): if it is only read, open it with mode="r"'
             )
         self._copied.add(path)
 
 
 def isolate(scratch: Path, changes: Path) -> _Guard:
-    """Call this before the process has a second thread. The arguments are `add_overlays`'."""
+    """Isolate this process. Call it before a second thread starts. See `add_overlays`."""
     folders = Path.cwd(), Path.home(), Path(tempfile.gettempdir()), Path("/dev/shm")
     overlays, is_enforced = [], True
     try:
@@ -139,12 +140,15 @@ def isolate(scratch: Path, changes: Path) -> _Guard:
 
 
 def watch(guard: _Guard, note: Callable[[str], None]) -> None:
-    """From now on, `note` hears of each change that is discarded."""
+    """Install the audit hook and disable checkpoint savers. `note` gets a note for the report."""
     guard.note = note
     sys.addaudithook(guard)
-    for module, savers in _SAVERS.items():
-        for name, keyword in savers.items():
-            around(import_module(module), name, hide=False)(_saving_nothing(guard, keyword))
+
+    def patch_savers(module: ModuleType) -> None:
+        for name, keyword in _SAVERS[module.__name__].items():
+            around(module, name, hide=False)(_fake_saver(guard, keyword))
+
+    patch_on_import(dict.fromkeys(_SAVERS, patch_savers))
 
     @around(torch, "load", hide=False)
     def load(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -155,8 +159,8 @@ def watch(guard: _Guard, note: Callable[[str], None]) -> None:
             raise
 
 
-def _saving_nothing(guard: _Guard, keyword: str) -> Callable[..., Any]:
-    """`keyword` names the saver's second argument, if that is the file."""
+def _fake_saver(guard: _Guard, keyword: str) -> Callable[..., Any]:
+    """Return a saver that writes no data. `keyword` names its file argument, if it has one."""
 
     def save(original: Any, *args: Any, **kwargs: Any) -> Any:
         file = args[1] if keyword and len(args) > 1 else kwargs.get(keyword)

@@ -1,4 +1,4 @@
-"""An emulated rank's process groups. They have a rank and a size, and no other process."""
+"""An emulated rank's process groups. They have a rank and a size, but no peer processes."""
 
 import inspect
 import warnings
@@ -11,15 +11,14 @@ from torch.distributed import distributed_c10d as c10d
 from shardlab.emulator.calls import Calls
 from shardlab.emulator.tensors import DEVICE, NAME
 from shardlab.ranks import devices
-from shardlab.torch_private import NEW_GROUP, silent_backend
-from shardlab.trace.discreet import around
-
-_FOR_NCCL = {"device_id", "pg_options", "backend_options"}
+from shardlab.ranks.fake_cuda import NCCL_ONLY_ARGUMENTS
+from shardlab.torch_private import NEW_GROUP, fake_backend
+from shardlab.trace.patching import around
 
 
 def install(calls: Calls, rank: int, ranks: int) -> None:
     """Make the default group. The rank's own `init_process_group` then finds it ready."""
-    dist.Backend.register_backend(NAME, silent_backend, extended_api=True, devices=[NAME])
+    dist.Backend.register_backend(NAME, fake_backend, extended_api=True, devices=[NAME])
     make_world = c10d.init_process_group
 
     def join() -> torch.device:
@@ -35,13 +34,13 @@ def install(calls: Calls, rank: int, ranks: int) -> None:
         if "gloo" in str(given.get("backend") or "gloo"):
             calls.on_host.add(c10d.GroupMember.WORLD.group_name)  # type: ignore[union-attr]
 
-    formals = list(inspect.signature(getattr(c10d, NEW_GROUP)).parameters)
+    parameters = list(inspect.signature(getattr(c10d, NEW_GROUP)).parameters)
 
     @around(c10d, NEW_GROUP, hide=False)
     def new_group(original: Any, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(formals, args)) | kwargs
+        given = dict(zip(parameters, args)) | kwargs
         asked = str(given.pop("backend", None))
-        group = original(**{name: given[name] for name in given.keys() - _FOR_NCCL})
+        group = original(**{name: given[name] for name in given.keys() - NCCL_ONLY_ARGUMENTS})
         if "gloo" in asked and isinstance(group, dist.ProcessGroup):
             calls.on_host.add(group.group_name)
         return group

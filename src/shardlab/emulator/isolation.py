@@ -1,6 +1,6 @@
-"""Asking the operating system to keep this process, and its children, away from the user's files.
+"""Ask the operating system to stop this process and its children from changing files.
 
-Each function is permanent, and raises `OSError` where the machine does not allow it.
+Each function's effect is permanent. Each raises `OSError` if the machine does not allow it.
 """
 
 import ctypes

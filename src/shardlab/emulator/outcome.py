@@ -1,4 +1,4 @@
-"""What an emulated run gives back."""
+"""The result of an emulated run: its trace, its step time and its report."""
 
 import pickle
 import re
@@ -10,34 +10,35 @@ from shardlab.digits import duration, size
 from shardlab.emulator import failures
 from shardlab.emulator.program import Program
 from shardlab.emulator.replay import Mismatch, Replay, Timeline
-from shardlab.emulator.roles import Cast
+from shardlab.emulator.roles import RankSample
 from shardlab.errors import InputError
 from shardlab.hardware import Account, Cluster
 from shardlab.ranks import RankError
 from shardlab.trace import Span, Trace, diagnosis
 from shardlab.trace.record import Emulated, Line, Pause
+from shardlab.trace.stopwatch import align
 
 
 @dataclass(frozen=True, repr=False)
 class Emulation:
-    """All of it is predicted. Printed, it is a report."""
+    """The prediction for one run. Print it to get a report."""
 
     cluster: Cluster
     seconds: float  # of the last span named "step"; without one, of the whole function
     peak_bytes: int  # of live tensors, on the fullest rank
     trace: Trace
     results: dict[int, Any]  # what each rank that was run returned, with its tensors on `meta`
-    notes: list[str]  # what stood in for what
+    notes: list[str]  # the assumptions that the emulator made
     window: tuple[float, float]  # the times in the trace that `seconds` lie between
-    timed: str  # what they are the seconds of
+    timed: str  # what `seconds` measures: "a step" or "the whole run"
 
     @property
     def step(self) -> Trace:
-        """The part of the trace that `seconds` is of."""
+        """The part of the trace that `seconds` measures."""
         return self.trace.between(*self.window)
 
     def idle(self, rank: int, for_host: bool = False) -> float:
-        """Those of `seconds` in which a role's GPU waited for other ranks, or else for its host."""
+        """Return how long a role's GPU waited for other ranks, or with `for_host` for its host."""
         assert self.trace.emulated is not None
         start, end = self.window
         pauses = [p for p in self.trace.emulated.pauses[rank] if p.for_host == for_host]
@@ -62,14 +63,13 @@ class Emulation:
             rows.append(
                 (str(rank), f"{len(alike):,}", computing, waits, host, size(sent[rank]), peak)
             )
-        widths = [max(map(len, column)) for column in zip(*rows)]
-        table = ["   ".join(cell.rjust(width) for cell, width in zip(row, widths)) for row in rows]
+        table = align(rows)
         return "\n".join([head, *table, *(f"Note: {note}." for note in self.notes)])
 
 
-def conclude(cast: Cast, cluster: Cluster, timeout: float | None) -> Emulation:
-    """Raises `RankError` if a rank failed, or if the cluster would hang or run out of memory."""
-    programs = cast.programs
+def build_emulation(sample: RankSample, cluster: Cluster, timeout: float | None) -> Emulation:
+    """Replay the programs. Raise `RankError` for a failure, a hang or too little memory."""
+    programs = sample.programs
     for program in programs.values():
         if program.error:
             raise failures.failure(program, timeout)
@@ -78,52 +78,63 @@ def conclude(cast: Cast, cluster: Cluster, timeout: float | None) -> Emulation:
             "nothing was put on the emulated GPU: move the model and the batch to the device that "
             'shardlab.init() returns, or to "cuda"'
         )
-    replay = Replay(cast, Account(cluster))
+    replay = Replay(sample, Account(cluster))
     try:
         stuck = replay.run()
     except Mismatch as mismatch:
         text = diagnosis.disagreement(mismatch.args[0], mismatch.args[1], cluster.gpus)
         raise RankError(text, kind="misuse") from None
-    trace = _trace(cast, replay.timelines, cluster)
-    if stuck := [each for each in stuck if not _was_cut_off(each, programs)]:
+    trace = _trace(sample, replay.timelines, cluster)
+    if stuck := [each for each in stuck if not _waits_for_stopped_rank(each, programs)]:
         raise RankError(failures.hang(stuck, cluster), trace, kind="hang")
     fullest = max(programs.values(), key=lambda program: program.peak_bytes)
     if fullest.overflow:
-        raise RankError(failures.no_room(fullest, programs, cluster), trace, kind="resource limit")
+        raise RankError(
+            failures.out_of_memory(fullest, programs, cluster), trace, kind="resource limit"
+        )
 
     window, timed = _window(list(replay.timelines.values()), trace)
     notes: dict[str, Line] = {}
     for program in programs.values():
         notes = program.notes | notes
-    said = [f"{text} ({line.place})" if line.place else text for text, line in notes.items()]
+    report_notes = [
+        f"{text} ({line.place})" if line.place else text for text, line in notes.items()
+    ]
     if any(program.output for program in programs.values()):
-        said.append(
+        report_notes.append(
             "losses, times and speeds that the code printed itself say nothing of the cluster"
         )
-    if cut := [program for program in programs.values() if program.is_cut]:
-        said.append(f"the code was stopped at step {len(cut[0].updates)} of its optimizer")
+    if stopped := [program for program in programs.values() if program.was_stopped]:
+        report_notes.append(
+            f"the code was stopped at step {len(stopped[0].updates)} of its optimizer"
+        )
     results = {r: pickle.loads(p.result) if p.result else None for r, p in programs.items()}
-    seconds, said = window[1] - window[0], said + [cast.doubt] * bool(cast.doubt)
-    return Emulation(cluster, seconds, fullest.peak_bytes, trace, results, said, window, timed)
+    seconds, report_notes = (
+        window[1] - window[0],
+        report_notes + [sample.caveat] * bool(sample.caveat),
+    )
+    return Emulation(
+        cluster, seconds, fullest.peak_bytes, trace, results, report_notes, window, timed
+    )
 
 
 def _updates(timeline: Timeline) -> list[float]:
-    return [timeline.moments[m] for m in timeline.program.updates if m in timeline.moments]
+    return [timeline.event_times[m] for m in timeline.program.updates if m in timeline.event_times]
 
 
-def _was_cut_off(timeline: Timeline, programs: dict[int, Program]) -> bool:
-    """Whether it waits only for a rank that was stopped, with a whole step behind it."""
-    return len(_updates(timeline)) > 1 and any(program.is_cut for program in programs.values())
+def _waits_for_stopped_rank(timeline: Timeline, programs: dict[int, Program]) -> bool:
+    """Whether it is stuck only because we stopped a peer, after a full step."""
+    return len(_updates(timeline)) > 1 and any(program.was_stopped for program in programs.values())
 
 
 def _window(timelines: list[Timeline], trace: Trace) -> tuple[tuple[float, float], str]:
-    """It begins when the last rank begins, since that is whom the others would be waiting for."""
+    """Return the interval to time. It starts with the last rank, which the others wait for."""
     marked = [
         [span for span in trace.spans[each.program.rank] if re.fullmatch(r"step ?\d*", span.name)]
         for each in timelines
     ]
-    if any(each.program.is_cut for each in timelines) and not any(marked):
-        updates = [_updates(each) for each in timelines if each.program.is_cut]
+    if any(each.program.was_stopped for each in timelines) and not any(marked):
+        updates = [_updates(each) for each in timelines if each.program.was_stopped]
         last = min(map(len, updates)) - 1
         start, end = (max(times[n] for times in updates) for n in (last - 1, last))
         return (start, end), "a step"
@@ -132,19 +143,19 @@ def _window(timelines: list[Timeline], trace: Trace) -> tuple[tuple[float, float
     return (0.0, max(each.streams[0] for each in timelines)), "the whole run"
 
 
-def _trace(cast: Cast, timelines: dict[int, Timeline], cluster: Cluster) -> Trace:
+def _trace(sample: RankSample, timelines: dict[int, Timeline], cluster: Cluster) -> Trace:
     spans = {
         rank: [
-            Span(span.name, each.moments[span.start], each.moments[span.end], *span[3:])
+            Span(span.name, each.event_times[span.start], each.event_times[span.end], *span[3:])
             for span in each.program.spans
-            if span.end in each.moments
+            if span.end in each.event_times
         ]
         for rank, each in timelines.items()
     }
-    shown_as = _shown_as(cast)
+    shown_as = _shown_as(sample)
     roles: dict[int, list[int]] = defaultdict(list)
-    for rank, player in enumerate(cast.played_by):
-        roles[shown_as[player]].append(rank)
+    for rank, representative in enumerate(sample.representative_of):
+        roles[shown_as[representative]].append(rank)
     end = max(each.streams[0] for each in timelines.values())
     # A rank that has finished, or is stuck, is idle until the last one has.
     pauses = {
@@ -152,26 +163,26 @@ def _trace(cast: Cast, timelines: dict[int, Timeline], cluster: Cluster) -> Trac
         for rank in roles
     }
     return Trace(
-        [timelines[player].calls for player in cast.played_by],
-        [spans[player] for player in cast.played_by],
-        [timelines[player].memory for player in cast.played_by],
-        [cast.programs[player].peak_bytes for player in cast.played_by],
+        [timelines[representative].calls for representative in sample.representative_of],
+        [spans[representative] for representative in sample.representative_of],
+        [timelines[representative].memory for representative in sample.representative_of],
+        [sample.programs[representative].peak_bytes for representative in sample.representative_of],
         Emulated(cluster.label, dict(roles), pauses, cluster.per_node, (0.0, end)),
     )
 
 
-def _shown_as(cast: Cast) -> dict[int, int]:
-    """For each rank that was run: itself, or its like in an earlier crew that is like its own."""
+def _shown_as(sample: RankSample) -> dict[int, int]:
+    """Map each rank that was run to its twin in an earlier similar peer group, or to itself."""
+
+    def are_similar(ranks: list[int], others: list[int]) -> bool:
+        pairs = [(sample.programs[a], sample.programs[b]) for a, b in zip(ranks, others)]
+        return len(ranks) == len(others) and all(a.is_similar_to(b) for a, b in pairs)
+
     shown_as: dict[int, int] = {}
     shown: list[list[int]] = []
-    for crew in cast.crews:
-        programs = [cast.programs[rank] for rank in crew]
-        for earlier in [*shown, crew]:
-            pairs = zip(programs, (cast.programs[rank] for rank in earlier))
-            if earlier is crew or (
-                len(earlier) == len(crew) and all(a.is_like(b) for a, b in pairs)
-            ):
-                break
-        shown += [crew] if earlier is crew else []
-        shown_as |= dict(zip(crew, earlier))
+    for peer_group in sample.peer_groups:
+        twin = next((earlier for earlier in shown if are_similar(peer_group, earlier)), peer_group)
+        if twin is peer_group:
+            shown.append(peer_group)
+        shown_as |= dict(zip(peer_group, twin))
     return shown_as

@@ -1,53 +1,39 @@
-"""What an operator does with arguments of some shapes, found once on `meta` and then remembered."""
+"""Plans: what an operator does for given argument shapes, found once on `meta` and cached."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from shardlab.emulator import costs
-from shardlab.emulator.tensors import extent, is_on_gpu
+from shardlab.emulator.tensors import TensorSpec, is_on_gpu
 from shardlab.hardware import Account
 from shardlab.torch_private import operator_arguments, operator_name
 
-Place = Literal["gpu", "host", "meta"]
+DeviceKind = Literal["gpu", "host", "meta"]
 _MIXING = {"copy_", "_foreach_copy_", "index", "index_put_", "index_put", "_index_put_impl_"}
-
-
-class New(NamedTuple):
-    """A tensor that an operator makes."""
-
-    dtype: torch.dtype
-    size: tuple[int, ...]
-    stride: tuple[int, ...]
-    nbytes: int
-
-    @classmethod
-    def like(cls, tensor: Tensor) -> "New":
-        size, stride = tuple(tensor.shape), tensor.stride()
-        return cls(tensor.dtype, size, stride, extent(size, stride) * tensor.element_size())
 
 
 @dataclass(eq=False)
 class Plan:
-    """Inputs go by their places among the tensors of the arguments, in order."""
+    """An operator's outputs and cost. An input is identified by its position among the tensors."""
 
     operator: Any
-    place: Place  # of its result
-    result: Any  # as the operator returns it, with a `New` or an input's place for each tensor
-    made: list[New]
+    device_kind: DeviceKind  # of its result
+    result: Any  # the result's structure, with a `TensorSpec` or an `Input` for each tensor
+    made: list[TensorSpec]
     read: list[int]
     changed: list[int]
     resized: list[tuple[int, tuple[int, ...]]]  # an `out=` may be given a new shape
     cost: costs.Cost
     cost_in_tf32: costs.Cost | None
-    may_have_values: bool = False  # for `values` to say
+    may_have_values: bool = False  # set by the caller, from `values.may_have_values`
 
 
 def describe(value: Any, tensors: list[Tensor]) -> Any:
-    """All of an argument that a plan may depend on. Its tensors are added to `tensors`."""
+    """Return an argument's part of the cache key, and append its tensors to `tensors`."""
     kind = type(value)
     if isinstance(value, Tensor):
         tensors.append(value)
@@ -57,7 +43,7 @@ def describe(value: Any, tensors: list[Tensor]) -> Any:
     return kind, None if kind is torch.Generator else value  # 1, 1.0 and True promote differently
 
 
-def place_of(operator: Any, inputs: list[Tensor], device: torch.device | None) -> Place:
+def result_device(operator: Any, inputs: list[Tensor], device: torch.device | None) -> DeviceKind:
     if device is not None:
         return {"cpu": "host", "meta": "meta"}.get(device.type, "gpu")  # type: ignore[return-value]
     name = operator_name(operator)
@@ -76,7 +62,7 @@ def place_of(operator: Any, inputs: list[Tensor], device: torch.device | None) -
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
-    """torch's `tree_map` makes a cycle, which would keep the tensors alive, and so counted."""
+    """Like torch's `tree_map`, but without the reference cycle that keeps tensors alive."""
     if isinstance(value, (list, tuple)):
         items = [map_tensors(change, item) for item in value]
         return items if isinstance(value, list) else tuple(items)
@@ -91,7 +77,7 @@ def tensors_of(value: Any) -> list[Tensor]:
     return found
 
 
-def make_plan(account: Account, operator: Any, place: Place, args: Any, kwargs: Any) -> Plan:
+def make_plan(account: Account, operator: Any, place: DeviceKind, args: Any, kwargs: Any) -> Plan:
     def on_meta(tensor: Tensor) -> Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
@@ -119,8 +105,10 @@ def make_plan(account: Account, operator: Any, place: Place, args: Any, kwargs: 
     return Plan(
         operator,
         place,
-        map_tensors(lambda t: Input(index[id(t)]) if id(t) in index else New.like(t), result),
-        [New.like(tensor) for tensor in made],
+        map_tensors(
+            lambda t: Input(index[id(t)]) if id(t) in index else TensorSpec.like(t), result
+        ),
+        [TensorSpec.like(tensor) for tensor in made],
         [index[id(tensor)] for tensor in read],
         [index[id(tensor)] for tensor in changed],
         [(n, tuple(t.shape)) for n, t in enumerate(inputs) if t.shape != shapes[n]],
@@ -130,13 +118,13 @@ def make_plan(account: Account, operator: Any, place: Place, args: Any, kwargs: 
 
 
 class Input(int):
-    """The place of an input that an operator returns."""
+    """The position of an input that an operator returns."""
 
 
 def assemble(result: Any, inputs: list[Tensor], made: Any) -> Any:
-    """A plan's `result` with tensors in it. `made` is an iterator over the new ones."""
+    """Fill a plan's `result` with tensors. `made` is an iterator over the new tensors."""
     kind = type(result)
-    if kind is New:
+    if kind is TensorSpec:
         return next(made)
     if kind is Input:
         return inputs[result]

@@ -1,4 +1,4 @@
-"""Running emulated ranks, each in a forked process, as many at once as there are cores."""
+"""Run emulated ranks, each in a forked process, and at most one per core at a time."""
 
 import errno
 import gc
@@ -6,7 +6,6 @@ import os
 import pickle
 import shutil
 import signal
-import sys
 import tempfile
 import traceback
 from multiprocessing.connection import Connection, Pipe, wait
@@ -16,13 +15,14 @@ from typing import IO, Any, NamedTuple, NoReturn
 from shardlab.emulator import rank as emulated_rank
 from shardlab.emulator import services
 from shardlab.emulator.program import Program
-from shardlab.emulator.rank import Folders, Orders
+from shardlab.emulator.rank import EmulationJob, Folders
 from shardlab.ranks import causes
+from shardlab.ranks.devices import usable_cores
 from shardlab.ranks.outcome import Raised
 
-_MOST_AT_ONCE = 8
-_MOST_OUTPUT = 2**20  # bytes
-_DDPS_TIMER = b"Time stats are currently only collected for CPU and CUDA"
+_MAX_PROCESSES = 8
+_MAX_OUTPUT_BYTES = 2**20  # bytes
+_DDP_TIMER_WARNING = b"Time stats are currently only collected for CPU and CUDA"
 
 
 class _Running(NamedTuple):
@@ -33,14 +33,14 @@ class _Running(NamedTuple):
 
 
 class Pool:
-    def __init__(self, order: Orders) -> None:
-        self._order = order
+    def __init__(self, job: EmulationJob) -> None:
+        self._job = job
         self.programs: dict[int, Program] = {}  # of the ranks that have ended
-        self.peers: dict[int, list[int]] = {}  # as far as each has told
-        self.mail: dict[Any, Any] = {}  # all that those ranks have `given`
+        # Each rank's point-to-point peers, as reported so far.
+        self.peers: dict[int, list[int]] = {}
+        self.known_integers: dict[Any, Any] = {}  # the `sent_integers` of all finished ranks
         self._running: dict[Any, _Running] = {}  # by their pipes
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        self._at_once = min(cores, _MOST_AT_ONCE)
+        self._max_running = min(usable_cores(), _MAX_PROCESSES)
         self._scratch = tempfile.TemporaryDirectory(prefix="shardlab-emulated-")
         self._folder = Path(self._scratch.name).resolve()
         self._changes: dict[int, Path] = {}  # what each rank that has ended wrote
@@ -48,16 +48,18 @@ class Pool:
         services.mirror_downloads(self._folder)
 
     def work_on(self, ranks: list[int]) -> bool:
-        """Start the first of those that have not run, and wait for news. False if all have."""
-        begun = {*self.programs, *(each.rank for each in self._running.values())}
+        """Start more of `ranks`, and wait for a message. Return False once all have finished."""
+        started = {*self.programs, *(each.rank for each in self._running.values())}
         if 0 not in self._changes:
-            begun |= self._after_first
-        for rank in [r for r in ranks if r not in begun][: self._at_once - len(self._running)]:
+            started |= self._after_first
+        for rank in [r for r in ranks if r not in started][
+            : self._max_running - len(self._running)
+        ]:
             self._start(rank)
         if not self._running:
             return False
         for pipe in wait(list(self._running)):
-            self._hear(pipe)
+            self._receive(pipe)
         return True
 
     def stop(self) -> None:
@@ -73,56 +75,58 @@ class Pool:
         self._scratch.cleanup()
 
     def _start(self, rank: int) -> None:
-        (ours, theirs), output = Pipe(duplex=False), tempfile.TemporaryFile()  # noqa: SIM115
+        (reader, writer), output = Pipe(duplex=False), tempfile.TemporaryFile()  # noqa: SIM115
         changes = Path(tempfile.mkdtemp(dir=self._folder))
         if rank in self._after_first:
             private = shutil.ignore_patterns("work[0-9]")  # the overlays' own
             shutil.copytree(self._changes[0], changes, True, private, os.link, dirs_exist_ok=True)
         process = os.fork()
         if process == 0:
-            self._become(rank, theirs, output, Folders(self._folder, changes))
-        theirs.close()
-        self._running[ours] = _Running(rank, process, output, changes)
+            self._run_child(rank, writer, output, Folders(self._folder, changes))
+        writer.close()
+        self._running[reader] = _Running(rank, process, output, changes)
         self.peers.setdefault(rank, [])
 
-    def _become(self, rank: int, pipe: Connection, output: IO[bytes], folders: Folders) -> NoReturn:
-        """It sends the number of each new peer as it meets it, and at last its `Program`."""
-        told = {rank}
+    def _run_child(
+        self, rank: int, pipe: Connection, output: IO[bytes], folders: Folders
+    ) -> NoReturn:
+        """Run a rank. Send each new peer's number to the parent, and finally the `Program`."""
+        reported = {rank}
 
-        def tell(peer: int) -> None:
-            if peer not in told:
-                told.add(peer)
+        def report_peer(peer: int) -> None:
+            if peer not in reported:
+                reported.add(peer)
                 pipe.send_bytes(pickle.dumps(peer))
 
         try:
             for stream in 1, 2:
                 os.dup2(output.fileno(), stream)
             gc.freeze()
-            program = emulated_rank.run(self._order, rank, self.mail, tell, folders)
+            program = emulated_rank.run(self._job, rank, self.known_integers, report_peer, folders)
             pipe.send_bytes(pickle.dumps(program))
         except BaseException:
             traceback.print_exc()
         finally:
-            os._exit(1)  # which is looked at only if it has sent no program
+            os._exit(1)  # the parent reads the status only if no program was sent
 
-    def _hear(self, pipe: Any) -> None:
+    def _receive(self, pipe: Any) -> None:
         rank, process, output, changes = self._running[pipe]
         try:
             sent = pipe.recv_bytes()
         except EOFError:
             sent = b""
-        news = pickle.loads(sent) if sent else None
-        if isinstance(news, int):
-            if news not in self.peers[rank]:
-                self.peers[rank].append(news)
+        message = pickle.loads(sent) if sent else None
+        if isinstance(message, int):
+            if message not in self.peers[rank]:
+                self.peers[rank].append(message)
             return
         del self._running[pipe]
         status = os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
-        program = news or Program(rank, error=Raised("crash", causes.crash(rank, status), ()))
+        program = message or Program(rank, error=Raised("crash", causes.crash(rank, status), ()))
         with pipe, output:
             output.seek(0)
-            lines = output.read(_MOST_OUTPUT).splitlines(keepends=True)
-        program.output = b"".join(line for line in lines if _DDPS_TIMER not in line)
+            lines = output.read(_MAX_OUTPUT_BYTES).splitlines(keepends=True)
+        program.output = b"".join(line for line in lines if _DDP_TIMER_WARNING not in line)
         self._changes[rank] = changes
         # Rank 0 often prepares a file, and the others read it after a barrier.
         lacks_a_file = program.error and os.strerror(errno.ENOENT) in program.error.text
@@ -130,4 +134,4 @@ class Pool:
             self._after_first.add(rank)
             return
         self.programs[rank] = program
-        self.mail |= program.given
+        self.known_integers |= program.sent_integers

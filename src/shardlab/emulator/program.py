@@ -1,6 +1,6 @@
-"""What one emulated rank asked of its GPU, in the host's order. `replay` puts times to it.
+"""A program: the work that one emulated rank gave its GPU, in the order that the host gave it.
 
-Streams and moments are numbered by the rank. Stream 0 is the one on which it computes.
+Each rank numbers its own streams and events. Stream 0 is its compute stream.
 """
 
 from dataclasses import dataclass, field
@@ -22,24 +22,24 @@ class Kernels(NamedTuple):
     live: int  # and afterwards
 
 
-class Milestone(NamedTuple):
-    """Gives a number to the moment at which the stream gets this far, as a CUDA event does."""
+class RecordEvent(NamedTuple):
+    """Record a CUDA event: it gets the time at which the stream reaches this step."""
 
     stream: int
-    moment: int
+    event: int
 
 
-class Follow(NamedTuple):
-    """The stream goes no further until that moment."""
+class WaitEvent(NamedTuple):
+    """Block the stream until the event's time."""
 
     stream: int
-    moment: int
+    event: int
 
 
 class Synchronize(NamedTuple):
-    """The host waits for that moment, or with None for all that it has asked."""
+    """Block the host until the event's time, or with None until all its work is done."""
 
-    moment: int | None
+    event: int | None
 
 
 class Post(NamedTuple):
@@ -51,17 +51,17 @@ class Post(NamedTuple):
 
 
 class Wait(NamedTuple):
-    """The stream goes no further until the rank's nth `Post` is done."""
+    """Block the stream until the rank's nth `Post` has finished."""
 
     stream: int
     post: int
 
 
-Step = Kernels | Milestone | Follow | Synchronize | Post | Wait
+Step = Kernels | RecordEvent | WaitEvent | Synchronize | Post | Wait
 
 
 class MarkedSpan(NamedTuple):
-    """A `Span`, with moments in place of its times."""
+    """A `Span` whose start and end are events, not times."""
 
     name: str
     start: int
@@ -72,7 +72,7 @@ class MarkedSpan(NamedTuple):
 
 
 class Overflow(NamedTuple):
-    """The first tensor for which the GPU had no room."""
+    """The first allocation that did not fit in the GPU's memory."""
 
     lines: list[Line]
     asked: int
@@ -84,17 +84,17 @@ class Program:
     rank: int
     steps: list[Step] = field(default_factory=list)
     spans: list[MarkedSpan] = field(default_factory=list)
-    updates: list[int] = field(default_factory=list)  # the moments of its optimizer's steps
+    updates: list[int] = field(default_factory=list)  # an event for each optimizer step
     kernels: int = 0
     peak_bytes: int = 0
     overflow: Overflow | None = None
-    notes: dict[str, Line] = field(default_factory=dict)  # what stood in for what, and where first
-    # Small integers that it gave to other ranks, and those that it lacked, by `calls.Letter`.
-    given: dict[Any, Any] = field(default_factory=dict)
-    lacked: set[Any] = field(default_factory=set)
+    notes: dict[str, Line] = field(default_factory=dict)  # each assumption, and its first line
+    # Small integer tensors that it sent, and those that it did not receive, by `TransferId`.
+    sent_integers: dict[Any, Any] = field(default_factory=dict)
+    missing_integers: set[Any] = field(default_factory=set)
     output: bytes = b""
     result: bytes = b""
-    is_cut: bool = False  # it was stopped after enough steps
+    was_stopped: bool = False  # it was stopped after enough steps
     error: Raised | None = None
     details: str = ""
 
@@ -102,10 +102,10 @@ class Program:
     def calls(self) -> list[dict[str, Any]]:
         return [call for step in self.steps if isinstance(step, Post) for call in step.calls]
 
-    def is_like(self, other: "Program") -> bool:
-        """The same calls to the same neighbours, and nearly the same work, bytes and memory.
+    def is_similar_to(self, other: "Program") -> bool:
+        """Whether it makes the same calls, with nearly the same work, bytes and memory.
 
-        Nearly, since the last shard of a tensor is often a little shorter.
+        We allow a small difference, since the last shard of a tensor is often a little shorter.
         """
         sizes = zip(self._sizes(), other._sizes())
         is_close = all(isclose(mine, theirs, rel_tol=0.02) for mine, theirs in sizes)
@@ -118,7 +118,8 @@ class Program:
 
     def _pattern(self) -> list[tuple[str, int, int]]:
         return [
-            (call["kind"], len(call["members"]), places_on(self.rank, call)) for call in self.calls
+            (call["kind"], len(call["members"]), ring_distance(self.rank, call))
+            for call in self.calls
         ]
 
 
@@ -126,8 +127,8 @@ def is_message(call: dict[str, Any]) -> bool:
     return call["kind"] in ("send", "recv")
 
 
-def places_on(rank: int, call: dict[str, Any]) -> int:
-    """How far round its group a message goes, from sender to receiver. 0 for a collective."""
+def ring_distance(rank: int, call: dict[str, Any]) -> int:
+    """Return the distance from sender to receiver around the group. 0 for a collective."""
     if not is_message(call):
         return 0
     members = call["members"]

@@ -1,8 +1,8 @@
-"""Putting times to the ranks' programs, as CUDA and NCCL would run them on the cluster.
+"""Assign times to the ranks' programs, as CUDA and NCCL would run them on the cluster.
 
-The host runs ahead, and waits only where the code reads from the GPU. Each stream does its work in
-order, and so does each communicator. A collective starts when all its ranks that were run have
-reached it, and a message when both its ends have. Nothing is buffered.
+The host runs ahead, and blocks only where the code reads from the GPU. Each stream and each
+communicator runs its work in order. A collective starts when all its emulated ranks have reached
+it, and a point-to-point transfer when both ends have. Nothing is buffered.
 """
 
 from collections import defaultdict, deque
@@ -11,31 +11,31 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardlab.emulator.program import (
-    Follow,
     Kernels,
-    Milestone,
     Post,
     Program,
+    RecordEvent,
     Synchronize,
     Wait,
-    places_on,
+    WaitEvent,
+    ring_distance,
 )
-from shardlab.emulator.roles import Cast
+from shardlab.emulator.roles import RankSample
 from shardlab.hardware import Account
 from shardlab.trace.record import Call, Line, Pause
 
-_TICK = 1e-9  # seconds that a mark takes, so that no call is both before a span and inside it
+_TICK = 1e-9  # seconds per event, so that no call is both before a span and inside it
 
 
 @dataclass(eq=False)
-class Posting:
+class QueuedPost:
     """A `Post` in its communicator's queue."""
 
     timeline: "Timeline"
     ready: float  # when its stream reached it
     calls: list[Call]
     unfinished: int
-    behind: "Posting | None" = None
+    next_in_queue: "QueuedPost | None" = None
     start: float | None = None  # when it came to the head of the queue
     end: float | None = None
     # The messages of a batch share the GPU's link, one after another in each direction.
@@ -49,16 +49,16 @@ class Timeline:
     program: Program
     host: float = 0.0
     streams: dict[int, float] = field(default_factory=lambda: defaultdict(float))
-    moments: dict[int, float] = field(default_factory=dict)
-    postings: list[Posting] = field(default_factory=list)
-    last_in_queue: dict[Any, Posting] = field(default_factory=dict)
+    event_times: dict[int, float] = field(default_factory=dict)
+    queued_posts: list[QueuedPost] = field(default_factory=list)
+    last_in_queue: dict[Any, QueuedPost] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
     pauses: list[Pause] = field(default_factory=list)
     memory: list[tuple[float, int]] = field(default_factory=list)
-    stuck_on: Posting | None = None
+    stuck_on: QueuedPost | None = None
 
-    def reach(self, stream: int, time: float, for_host: bool) -> float:
-        """Hold a stream back until then. Returns its time."""
+    def advance_to(self, stream: int, time: float, for_host: bool) -> float:
+        """Block a stream until `time`, and return the stream's new time."""
         before = self.streams[stream]
         if time <= before:
             return before
@@ -71,26 +71,26 @@ class Timeline:
         return time
 
     def now(self, stream: int) -> float:
-        """A stream cannot reach a step before the host has given it."""
-        return self.reach(stream, self.host, for_host=True)
+        """Return the stream's time. It cannot reach a step before the host has queued that step."""
+        return self.advance_to(stream, self.host, for_host=True)
 
 
 class Mismatch(Exception):
-    """Two calls met that cannot go together."""
+    """Two matched calls do not fit together."""
 
 
 class Replay:
-    def __init__(self, cast: Cast, account: Account) -> None:
-        self.timelines = {rank: Timeline(program) for rank, program in cast.programs.items()}
-        self._cast, self._account = cast, account
-        self._meetings: dict[Any, list[tuple[Posting, Call]]] = defaultdict(list)
-        self._unmatched: dict[Any, deque[tuple[Posting, Call]]] = defaultdict(deque)
+    def __init__(self, sample: RankSample, account: Account) -> None:
+        self.timelines = {rank: Timeline(program) for rank, program in sample.programs.items()}
+        self._sample, self._account = sample, account
+        self._arrived: dict[Any, list[tuple[QueuedPost, Call]]] = defaultdict(list)
+        self._unmatched: dict[Any, deque[tuple[QueuedPost, Call]]] = defaultdict(deque)
         self._groups: dict[Any, tuple[tuple[int, ...], int, int]] = {}
-        self._startable: deque[Posting] = deque()
+        self._startable: deque[QueuedPost] = deque()
         self._same_node: dict[tuple[int, int], bool] = {}
 
     def run(self) -> list[Timeline]:
-        """Returns the ranks that would wait for ever."""
+        """Replay all programs, and return the ranks that would wait forever."""
         walks = {timeline: self._walk(timeline) for timeline in self.timelines.values()}
         while free := [t for t in walks if t.stuck_on is None or t.stuck_on.end is not None]:
             for timeline in free:
@@ -99,8 +99,8 @@ class Replay:
                     del walks[timeline]
         return list(walks)
 
-    def _walk(self, rank: Timeline) -> Iterator[Posting]:
-        """Yields each posting whose end it needs and does not know yet."""
+    def _walk(self, rank: Timeline) -> Iterator[QueuedPost]:
+        """Replay one rank. Yield whenever it must wait for a post whose end is not known yet."""
         for step in rank.program.steps:
             match step:
                 case Kernels():
@@ -108,26 +108,26 @@ class Replay:
                 case Post():
                     self._post(rank, step)
                 case Wait(stream, number):
-                    yield from self._wait(rank, stream, rank.postings[number])
-                case Milestone(stream, moment):
-                    rank.moments[moment] = rank.now(stream) + _TICK / 2
+                    yield from self._wait(rank, stream, rank.queued_posts[number])
+                case RecordEvent(stream, event):
+                    rank.event_times[event] = rank.now(stream) + _TICK / 2
                     rank.streams[stream] += _TICK
                     if stream == 0 and rank.memory:  # so that a span's part of it has both ends
-                        rank.memory.append((rank.moments[moment], rank.memory[-1][1]))
-                case Follow(stream, moment):
+                        rank.memory.append((rank.event_times[event], rank.memory[-1][1]))
+                case WaitEvent(stream, event):
                     rank.now(stream)
-                    rank.reach(stream, rank.moments[moment], for_host=False)
+                    rank.advance_to(stream, rank.event_times[event], for_host=False)
                 case Synchronize(None):
                     yield from self._finish_all(rank)
-                case Synchronize(int(moment)):
-                    rank.host = max(rank.host, rank.moments[moment])
-        if not rank.program.is_cut:
+                case Synchronize(int(event)):
+                    rank.host = max(rank.host, rank.event_times[event])
+        if not rank.program.was_stopped:
             yield from self._finish_all(rank)
 
     def _compute(self, rank: Timeline, kernels: Kernels) -> None:
         stream = kernels.stream
         latest_start = rank.host + kernels.on_idle_gpu - kernels.computing
-        start = rank.reach(stream, latest_start, for_host=True)
+        start = rank.advance_to(stream, latest_start, for_host=True)
         rank.streams[stream] = end = start + kernels.computing
         rank.host += kernels.launching
         drawn_at = end if stream == 0 else rank.streams[0]
@@ -136,24 +136,24 @@ class Replay:
         if kernels.live != kernels.highest:
             rank.memory.append((drawn_at, kernels.live))
 
-    def _wait(self, rank: Timeline, stream: int, posting: Posting) -> Iterator[Posting]:
+    def _wait(self, rank: Timeline, stream: int, queued: QueuedPost) -> Iterator[QueuedPost]:
         now = rank.now(stream)
-        first_waits = [call for call in posting.calls if call.waited is None]
+        first_waits = [call for call in queued.calls if call.waited is None]
         for call in first_waits:
             call.waited, call.thread = now, f"stream {stream}" if stream else ""
-        if posting.end is None:
-            yield posting
-        assert posting.end is not None
-        end = rank.reach(stream, posting.end, for_host=False)
+        if queued.end is None:
+            yield queued
+        assert queued.end is not None
+        end = rank.advance_to(stream, queued.end, for_host=False)
         for call in first_waits:
             call.end = end
 
-    def _finish_all(self, rank: Timeline) -> Iterator[Posting]:
-        for posting in rank.last_in_queue.values():
-            if posting.end is None or posting.end > rank.streams[0]:
-                yield from self._wait(rank, 0, posting)
+    def _finish_all(self, rank: Timeline) -> Iterator[QueuedPost]:
+        for queued in rank.last_in_queue.values():
+            if queued.end is None or queued.end > rank.streams[0]:
+                yield from self._wait(rank, 0, queued)
         rank.now(0)
-        rank.host = rank.reach(0, max(rank.streams.values()), for_host=False)
+        rank.host = rank.advance_to(0, max(rank.streams.values()), for_host=False)
 
     def _post(self, rank: Timeline, post: Post) -> None:
         ready = rank.now(post.stream)
@@ -163,87 +163,89 @@ class Replay:
             line = Line.innermost(fields.pop("lines"))
             index = len(rank.calls) + len(calls)
             calls.append(Call(rank.program.rank, index, line=line, start=ready, **fields))
-        posting = Posting(rank, ready, calls, len(calls))
+        queued = QueuedPost(rank, ready, calls, len(calls))
         rank.calls += calls
-        rank.postings.append(posting)
-        ahead, rank.last_in_queue[post.queue] = rank.last_in_queue.get(post.queue), posting
+        rank.queued_posts.append(queued)
+        ahead, rank.last_in_queue[post.queue] = rank.last_in_queue.get(post.queue), queued
         if ahead and ahead.end is None:
-            ahead.behind = posting
+            ahead.next_in_queue = queued
             return
-        posting.start = max(ready, ahead.end if ahead and ahead.end else 0.0)
-        self._startable.append(posting)
+        queued.start = max(ready, ahead.end if ahead and ahead.end else 0.0)
+        self._startable.append(queued)
         while self._startable:
             started = self._startable.popleft()
             for call in started.calls:
-                (self._match if call.is_message else self._meet)(started, call)
+                (self._match if call.is_message else self._join_collective)(started, call)
 
     def _group(self, name: str, members: Any) -> tuple[tuple[int, ...], int, int]:
-        """Its ranks, how many of them were run, and its nodes."""
+        """Return the group's ranks, how many of them were run, and its number of nodes."""
         key = name, members[0], len(members)
         if key not in self._groups:
             nodes = {rank // self._account.cluster.per_node for rank in members}
             self._groups[key] = tuple(members), len(self.timelines.keys() & members), len(nodes)
         return self._groups[key]
 
-    def _meet(self, posting: Posting, call: Call) -> None:
+    def _join_collective(self, queued: QueuedPost, call: Call) -> None:
         members, expected, nodes = self._group(call.group, call.members)
         key = call.group, members[0]
-        present = self._meetings[key]
-        present.append((posting, call))
+        present = self._arrived[key]
+        present.append((queued, call))
         _require_agreement(present[0][1], call)
         if len(present) < expected:
             return
-        del self._meetings[key]
+        del self._arrived[key]
         start = max(each.start or 0.0 for each, _ in present)
         nbytes = max(part.nbytes for _, part in present)
         end = start + self._account.collective(call.kind, nbytes, len(members), nodes)
-        meeting = tuple(part for _, part in present)
+        matched = tuple(part for _, part in present)
         for each, part in present:
-            self._finish(each, part, start, end, meeting)
+            self._finish(each, part, start, end, matched)
 
-    def _match(self, posting: Posting, call: Call) -> None:
+    def _match(self, queued: QueuedPost, call: Call) -> None:
         assert call.peer is not None
         ends = (call.rank, call.peer) if call.kind == "send" else (call.peer, call.rank)
         channel: Any = call.group, ends
-        if self._cast.is_ring:  # what it sends to its right is what it gets from its left
-            channel = call.group, places_on(call.rank, {n: getattr(call, n) for n in _ADDRESS})
+        if self._sample.is_ring:  # what it sends to its right is what it gets from its left
+            channel = call.group, ring_distance(call.rank, {n: getattr(call, n) for n in _ADDRESS})
         waiting = self._unmatched[channel]
         if not waiting or waiting[0][1].kind == call.kind:
-            waiting.append((posting, call))
+            waiting.append((queued, call))
             return
-        pair = waiting.popleft(), (posting, call)
+        pair = waiting.popleft(), (queued, call)
         other = pair[0][1]
         _require_agreement(other, call)
         start = max(each.link_is_free.get(part.kind, each.start or 0.0) for each, part in pair)
         end = start + self._account.message(call.nbytes, self._is_within_nodes(call))
-        if not self._cast.is_ring:
+        if not self._sample.is_ring:
             call.partner, other.partner = other, call
         for each, part in pair:
             each.link_is_free[part.kind] = end
             self._finish(each, part, start, end, (other, call))
 
     def _is_within_nodes(self, call: Call) -> bool:
-        """In every copy of the crew, since collectives hold all to the slowest one's pace."""
+        """Whether this holds in every copy of the peer group: the slowest sets the pace."""
         assert call.peer is not None
-        if self._cast.is_ring:
+        if self._sample.is_ring:
             return self._group(call.group, call.members)[2] == 1
         if (call.rank, call.peer) not in self._same_node:
             per_node, apart = self._account.cluster.per_node, call.peer - call.rank
-            copies = [r for r, role in enumerate(self._cast.played_by) if role == call.rank]
+            copies = [
+                r for r, role in enumerate(self._sample.representative_of) if role == call.rank
+            ]
             is_inside = all(r // per_node == (r + apart) // per_node for r in copies)
             self._same_node[call.rank, call.peer] = is_inside
         return self._same_node[call.rank, call.peer]
 
     def _finish(
-        self, posting: Posting, call: Call, start: float, end: float, meeting: tuple[Call, ...]
+        self, queued: QueuedPost, call: Call, start: float, end: float, matched: tuple[Call, ...]
     ) -> None:
-        call.moving, call.finished, call.meeting = start, end, meeting
-        posting.unfinished -= 1
-        if posting.unfinished == 0:
-            posting.end = max(each.finished or 0.0 for each in posting.calls)
-            if behind := posting.behind:
-                behind.start = max(behind.ready, posting.end)
-                self._startable.append(behind)
+        call.moving, call.finished, call.meeting = start, end, matched
+        queued.unfinished -= 1
+        if queued.unfinished == 0:
+            queued.end = max(each.finished or 0.0 for each in queued.calls)
+            if next_in_queue := queued.next_in_queue:
+                next_in_queue.start = max(next_in_queue.ready, queued.end)
+                self._startable.append(next_in_queue)
 
 
 _ADDRESS = ("kind", "members", "peer")

@@ -1,9 +1,9 @@
-"""Choosing the ranks to run.
+"""Choose which ranks to run, since running every rank of a large cluster would be too slow.
 
-Ranks that meet only in collectives do the same work, as a rule. Those that send each other
-messages, as a pipeline's stages do, need not. So rank 0 is run with its *crew*: all the ranks that
-it reaches by messages. The world is taken to be copies of that crew, and the last rank is run to
-test that.
+Ranks that share only collectives usually do the same work. Ranks that exchange point-to-point
+messages, such as pipeline stages, may not. So we run rank 0 and its *peer group*: every rank that
+it reaches through messages. Each of them is one *role*. We assume that the other ranks are copies
+of that peer group, and run the last rank to test the assumption.
 """
 
 import time
@@ -12,27 +12,27 @@ from dataclasses import dataclass, field
 
 from shardlab.emulator.pool import Pool
 from shardlab.emulator.program import Program
-from shardlab.emulator.rank import Orders
+from shardlab.emulator.rank import EmulationJob
 from shardlab.emulator.values import UnknownValue
 from shardlab.errors import InputError
 from shardlab.hardware import Cluster
 from shardlab.ranks.packing import unpack
 
-MOST_ROLES = 128
-_RING_SAMPLE = 4  # if this many of a larger crew are alike, it is taken for a ring of equals
-# A world this small is run whole if that is quick, or if its last rank is unlike its role.
+MAX_ROLES = 128
+_RING_SAMPLE = 4  # if this many peers are similar, assume a ring of identical ranks
+# In a world this small we run all ranks, if that is quick or if the last rank differs.
 _FEW_RANKS, _FEW_KERNELS = 8, 20_000
 
 
 @dataclass
-class Cast:
-    """The ranks that were run, and whom they stand for."""
+class RankSample:
+    """The ranks that were run, and the ranks that each of them represents."""
 
     programs: dict[int, Program]  # those to replay; or the one that failed
-    played_by: list[int] = field(default_factory=list)  # for each rank of the world
-    crews: list[list[int]] = field(default_factory=list)  # of those that were run
-    is_ring: bool = False  # rank 0 stands for its own neighbours too
-    doubt: str = ""
+    representative_of: list[int] = field(default_factory=list)  # for each rank of the world
+    peer_groups: list[list[int]] = field(default_factory=list)  # of those that were run
+    is_ring: bool = False  # rank 0 also represents its neighbors
+    caveat: str = ""
 
 
 class _Failed(Exception):
@@ -41,54 +41,60 @@ class _Failed(Exception):
 
 
 class _Runner:
-    def __init__(self, order: Orders) -> None:
-        self.order, self.pool = order, Pool(order)
+    def __init__(self, job: EmulationJob) -> None:
+        self.job, self.pool = job, Pool(job)
         self.programs, self.peers = self.pool.programs, self.pool.peers
 
-    def crew_of(self, firsts: Iterable[int]) -> list[int]:
-        """As far as is known yet, nearest first."""
-        crew, seen = list(firsts), set(firsts)
-        for rank in crew:
-            crew += [peer for peer in self.peers.get(rank, []) if peer not in seen]
+    def peer_group_of(self, seeds: Iterable[int]) -> list[int]:
+        """Return the ranks known so far to be reachable from `seeds`, nearest first."""
+        peer_group, seen = list(seeds), set(seeds)
+        for rank in peer_group:
+            peer_group += [peer for peer in self.peers.get(rank, []) if peer not in seen]
             seen.update(self.peers.get(rank, []))
-        return crew
+        return peer_group
 
-    def run(self, firsts: list[int], probe: int | None = None) -> list[int] | None:
-        """Run those ranks' crews, and `probe` alone. None if they are a ring of equals."""
+    def run(self, seeds: list[int], probe: int | None = None) -> list[int] | None:
+        """Run the peer groups of `seeds`, and the rank `probe`. Return None for a uniform ring."""
         while True:
-            crew = self.crew_of(firsts)
-            if probe is not None and self._is_ring(crew):
-                crew = crew[:1]
+            peer_group = self.peer_group_of(seeds)
+            if probe is not None and self._is_ring(peer_group):
+                peer_group = peer_group[:1]
                 if probe in self.programs:
                     self.pool.stop()
                     return None
-            elif len(crew) > MOST_ROLES and all(r in self.programs for r in crew[:_RING_SAMPLE]):
+            elif len(peer_group) > MAX_ROLES and all(
+                r in self.programs for r in peer_group[:_RING_SAMPLE]
+            ):
                 raise InputError(
-                    f"more than {MOST_ROLES} ranks with different work send each other messages, "
+                    f"more than {MAX_ROLES} ranks with different work send each other messages, "
                     "and the emulator would have to run them all: use collectives, or fewer GPUs"
                 )
-            wanted = crew if probe is None or probe in crew else [*crew, probe]
-            self._forget_those_with_new_mail(wanted)
-            self._raise_first_error(crew, is_final=False)
+            wanted = peer_group if probe is None or probe in peer_group else [*peer_group, probe]
+            self._retry_with_new_integers(wanted)
+            self._raise_first_error(peer_group, is_final=False)
             if not self.pool.work_on(wanted):
-                self._raise_first_error(crew, is_final=True)
-                return crew
+                self._raise_first_error(peer_group, is_final=True)
+                return peer_group
 
-    def _is_ring(self, crew: list[int]) -> bool:
-        sample = [self.programs.get(rank) for rank in crew[:_RING_SAMPLE]]
-        return len(crew) > _RING_SAMPLE and all(
-            each and not each.error and each.is_like(self.programs[0]) for each in sample
+    def _is_ring(self, peer_group: list[int]) -> bool:
+        sample = [self.programs.get(rank) for rank in peer_group[:_RING_SAMPLE]]
+        return len(peer_group) > _RING_SAMPLE and all(
+            each and not each.error and each.is_similar_to(self.programs[0]) for each in sample
         )
 
-    def _forget_those_with_new_mail(self, ranks: list[int]) -> None:
+    def _retry_with_new_integers(self, ranks: list[int]) -> None:
         for rank in ranks:
             program = self.programs.get(rank)
-            if program and lacks_values(program) and program.lacked & self.pool.mail.keys():
+            if (
+                program
+                and lacks_values(program)
+                and program.missing_integers & self.pool.known_integers.keys()
+            ):
                 del self.programs[rank]
 
-    def _raise_first_error(self, crew: list[int], is_final: bool) -> None:
-        """Until all have run, a rank that lacks another's values may yet get them."""
-        for rank in crew:
+    def _raise_first_error(self, peer_group: list[int], is_final: bool) -> None:
+        """Raise for a failed rank. One that lacks a peer's values may still get them."""
+        for rank in peer_group:
             program = self.programs.get(rank)
             if program is None and not is_final:
                 return  # the same rank is blamed, whichever process is quicker
@@ -100,69 +106,83 @@ def lacks_values(program: Program) -> bool:
     return bool(program.error and program.error.type.endswith(UnknownValue.__name__))
 
 
-def _tiled(crew: list[int], ranks: int) -> list[int]:
-    """Each rank's role, if the world is that crew moved along again and again."""
-    played_by = [-1] * ranks
+def _tile(peer_group: list[int], ranks: int) -> list[int]:
+    """Return each rank's role, if the world consists of shifted copies of the peer group."""
+    representative_of = [-1] * ranks
     for first in range(ranks):
-        if played_by[first] < 0:
-            for role in crew:
-                if first + role < ranks and played_by[first + role] < 0:
-                    played_by[first + role] = role
-    return played_by
+        if representative_of[first] < 0:
+            for role in peer_group:
+                if first + role < ranks and representative_of[first + role] < 0:
+                    representative_of[first + role] = role
+    return representative_of
 
 
-def _cast(runner: _Runner, also: list[int], is_uniform: bool) -> Cast:
-    ranks, programs = runner.order.cluster.gpus, runner.programs
+def _choose_sample(runner: _Runner, also: list[int], is_uniform: bool) -> RankSample:
+    ranks, programs = runner.job.cluster.gpus, runner.programs
     last = ranks - 1
-    crew = runner.run([0], probe=0 if is_uniform else last)
-    played_by = _tiled(sorted(crew or [0]), ranks)
+    peer_group = runner.run([0], probe=0 if is_uniform else last)
+    representative_of = _tile(sorted(peer_group or [0]), ranks)
     probe = programs.get(last)
-    is_as_taken = not probe or lacks_values(probe) or probe.is_like(programs[played_by[last]])
-    is_as_taken = is_as_taken and not (probe and probe.error and not lacks_values(probe))
+    last_fits_role = (
+        not probe or lacks_values(probe) or probe.is_similar_to(programs[representative_of[last]])
+    )
+    last_fits_role = last_fits_role and not (probe and probe.error and not lacks_values(probe))
     is_quick = programs[0].kernels * ranks <= _FEW_KERNELS
-    if ranks <= _FEW_RANKS and not is_uniform and (is_quick or not is_as_taken):
+    if ranks <= _FEW_RANKS and not is_uniform and (is_quick or not last_fits_role):
         also = list(range(ranks))
-    if is_as_taken and not also:
-        roles = sorted(crew or [0])
-        return Cast({role: programs[role] for role in roles}, played_by, [roles], is_ring=not crew)
-
-    # Perhaps rank 0 is the odd one, so the others take after the second copy of its crew.
-    second = next((rank for rank in range(ranks) if played_by[rank] != rank), 0)
-    everyone = runner.run(list(dict.fromkeys([0, *also, *([] if is_as_taken else [second, last])])))
-    assert everyone is not None
-    ran, shift = set(everyone), 0 if is_as_taken else second
-    played_by = [
-        rank if rank in ran else role + shift if role + shift in ran else role
-        for rank, role in enumerate(played_by)
-    ]
-    doubt = ""
-    if not is_as_taken and len(ran) < ranks:
-        doubt = (
-            f"rank {last} does not do what its role does, so ranks that were not run may differ "
-            f"too. They are taken to be like rank {second} and the ranks that it sends to"
+    if last_fits_role and not also:
+        roles = sorted(peer_group or [0])
+        return RankSample(
+            {role: programs[role] for role in roles},
+            representative_of,
+            [roles],
+            is_ring=not peer_group,
         )
-    crews: list[list[int]] = []
+
+    # Rank 0 may be the exception, so let the second copy of its peer group represent the rest.
+    second = next((rank for rank in range(ranks) if representative_of[rank] != rank), 0)
+    everyone = runner.run(
+        list(dict.fromkeys([0, *also, *([] if last_fits_role else [second, last])]))
+    )
+    assert everyone is not None
+    ran, shift = set(everyone), 0 if last_fits_role else second
+    representative_of = [
+        rank if rank in ran else role + shift if role + shift in ran else role
+        for rank, role in enumerate(representative_of)
+    ]
+    caveat = ""
+    if not last_fits_role and len(ran) < ranks:
+        caveat = (
+            f"rank {last} does not do what its role does, so ranks that were not run may differ "
+            f"too. We assume they are like rank {second} and the ranks that it sends to"
+        )
+    peer_groups: list[list[int]] = []
     for rank in sorted(ran):
-        if not any(rank in earlier for earlier in crews):
-            crews.append(sorted(runner.crew_of([rank])))
-    return Cast({rank: programs[rank] for rank in sorted(ran)}, played_by, crews, doubt=doubt)
+        if not any(rank in earlier for earlier in peer_groups):
+            peer_groups.append(sorted(runner.peer_group_of([rank])))
+    return RankSample(
+        {rank: programs[rank] for rank in sorted(ran)},
+        representative_of,
+        peer_groups,
+        caveat=caveat,
+    )
 
 
-def direct(
+def run_sample(
     packed: bytes,
     cluster: Cluster,
     steps: int | None,
     timeout: float | None,
     also: list[int],
     is_uniform: bool,
-) -> Cast | InputError:
-    """This process must be a fresh one: a device cannot be added once autograd has run."""
+) -> RankSample | InputError:
+    """Choose and run the ranks. torch cannot add a device after autograd has run here."""
     function, args = unpack(packed)
-    runner = _Runner(Orders(function, args, cluster, steps, time.time(), timeout))
+    runner = _Runner(EmulationJob(function, args, cluster, steps, time.time(), timeout))
     try:
-        return _cast(runner, also, is_uniform)
+        return _choose_sample(runner, also, is_uniform)
     except _Failed as failure:
-        return Cast({failure.program.rank: failure.program})
+        return RankSample({failure.program.rank: failure.program})
     except InputError as error:
         return error
     finally:

@@ -2,18 +2,15 @@
 
 import os
 import shutil
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from importlib.abc import MetaPathFinder
-from importlib.util import find_spec
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 from unittest.mock import MagicMock
 
-from shardlab.trace.discreet import around
+from shardlab.emulator.import_hooks import patch_on_import
+from shardlab.trace.patching import around
 
 _OFF = {
     "WANDB_MODE": "disabled",
@@ -55,30 +52,6 @@ def mirror_downloads(scratch: Path) -> None:
         shutil.copytree(_hub_cache().resolve(), scratch / "hub", True, skipped, link)
 
 
-class _AfterImport(MetaPathFinder):
-    """Calls a function on each of some modules, as soon as that module has been imported."""
-
-    def __init__(self, changes: dict[str, Callable[[Any], None]]) -> None:
-        self._changes = changes
-        for name in changes.keys() & sys.modules.keys():
-            changes.pop(name)(sys.modules[name])
-
-    def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> Any:
-        if not (change := self._changes.pop(name, None)):
-            return None
-        spec: Any = find_spec(name)  # the other finders' answer, since ours is now None
-        self._changes[name] = change
-        if spec and spec.origin:
-            execute = spec.loader.exec_module
-
-            def execute_and_change(module: ModuleType) -> None:
-                execute(module)
-                change(module)
-
-            spec.loader.exec_module = execute_and_change
-        return spec
-
-
 def redirect(scratch: Path, note: Callable[[str], None]) -> None:
     """Send this process's downloads to `scratch`, and turn off the common loggers and uploads."""
     caches = {"HF_HUB_CACHE": "hub", "HF_XET_CACHE": "xet", "HF_MODULES_CACHE": "modules"}
@@ -101,16 +74,7 @@ def redirect(scratch: Path, note: Callable[[str], None]) -> None:
         wandb.login = MagicMock()
 
     def disable_mlflow(mlflow: Any) -> None:
-        verbs = (
-            "set_",
-            "log_",
-            "start_",
-            "end_",
-            "create_",
-            "register_",
-            "autolog",
-            "MlflowClient",
-        )
+        verbs = "set_", "log_", "start_", "end_", "create_", "register_", "autolog", "MlflowClient"
         disable(tuple(name for name in dir(mlflow) if name.startswith(verbs)), mlflow)
         mlflow.tracking.MlflowClient = mlflow.client.MlflowClient = mlflow.MlflowClient
 
@@ -124,11 +88,11 @@ def redirect(scratch: Path, note: Callable[[str], None]) -> None:
             for owner in api.HfApi, api:
                 setattr(owner, name, skip)
 
-    changes: dict[str, Callable[[Any], None]] = {
+    patches: dict[str, Callable[[Any], None]] = {
         **{name: partial(disable, functions) for name, functions in _DISABLED.items()},
         "wandb": disable_wandb,
         "mlflow": disable_mlflow,
         "huggingface_hub.hf_api": stop_uploads,
         "huggingface_hub.constants": lambda constants: vars(constants).update(caches),
     }
-    sys.meta_path.insert(0, _AfterImport(changes))
+    patch_on_import(patches)

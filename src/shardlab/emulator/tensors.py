@@ -1,35 +1,80 @@
-"""Tensors of the emulated GPU. They have shapes, strides and addresses, and no memory behind them.
+"""Tensors on the emulated GPU. They have shapes, strides and addresses, but no memory.
 
-They are plain tensors of a device that torch lets Python add, so autograd, DDP and FSDP2 take them
-as they take CUDA's. `meta` would not do: FSDP2 refuses it, and a model that is built there on
-purpose must take no room.
+They are ordinary tensors of a device type that torch lets Python add, so autograd, DDP and FSDP2
+treat them like CUDA tensors. `meta` would not work: FSDP2 rejects it, and a model that the user
+builds on `meta` must not count as GPU memory.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from shardlab.emulator.tape import Memory
+from shardlab.emulator.program_recorder import Memory
 from shardlab.torch_private import run_cpu_kernel, storage_at, tensor_on
-from shardlab.trace.discreet import around
-
-if TYPE_CHECKING:
-    from shardlab.emulator.values import Values
+from shardlab.trace.patching import around
 
 NAME = "emulated"
-DEVICE = torch.device("privateuseone", 0)  # it prints as "emulated:0" once `gpu.install` has run
+DEVICE = torch.device("privateuseone", 0)  # it prints as "emulated:0" once `cuda.install` has run
+
+
+class TensorSpec(NamedTuple):
+    """The layout of a tensor that an operator creates."""
+
+    dtype: torch.dtype
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    nbytes: int
+
+    @classmethod
+    def like(cls, tensor: Tensor) -> "TensorSpec":
+        size, stride = tuple(tensor.shape), tensor.stride()
+        return cls(tensor.dtype, size, stride, extent(size, stride) * tensor.element_size())
+
+
+@dataclass(frozen=True, eq=False)
+class KnownValues:
+    """A storage's bytes, or a 0-dimensional tensor if all its elements are equal."""
+
+    data: Tensor
+    assumptions: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, content: Tensor, layout: TensorSpec, assumptions: frozenset[str]) -> "KnownValues":
+        values = cls(torch.zeros(layout.nbytes, dtype=torch.uint8), assumptions)
+        if layout.nbytes:
+            values.data.view(layout.dtype).as_strided(layout.size, layout.stride).copy_(content)
+        return values
+
+    @property
+    def is_uniform(self) -> bool:
+        return self.data.ndim == 0
+
+    def view_as(self, tensor: Tensor) -> Tensor:
+        if self.is_uniform:
+            return self.data.to(tensor.dtype).expand(tensor.shape)
+        view = torch.empty(0, dtype=tensor.dtype)
+        return view.set_(
+            self.data.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
+
+    def padded(self, nbytes: int) -> "KnownValues":
+        if self.is_uniform:
+            return self
+        padding = self.data.new_zeros(nbytes - len(self.data))
+        return KnownValues(torch.cat([self.data, padding]), self.assumptions)
 
 
 class Block:
-    """A storage's share of the GPU's memory. torch keeps it for as long as it keeps the storage."""
+    """The GPU memory of one storage. It lives as long as the storage does."""
 
     __slots__ = ("memory", "nbytes", "values")
 
     def __init__(self, memory: Memory, nbytes: int) -> None:
         self.memory, self.nbytes = memory, nbytes
-        self.values: Values | None = None
+        self.values: KnownValues | None = None
         memory.change(nbytes)
 
     def resize(self, nbytes: int) -> None:
@@ -83,8 +128,8 @@ class Allocator:
         set_ = torch.ops.aten.set_.source_Storage_storage_offset
         return run_cpu_kernel(set_, tensor, storage, offset, size)
 
-    def serve_storages(self) -> None:
-        """FSDP frees a weight by resizing its storage. Copying, pickling and printing read it."""
+    def patch_storages(self) -> None:
+        """Support resizing, which FSDP uses to free weights, and copying, pickling and repr."""
 
         @around(UntypedStorage, "resize_", hide=False)
         def resize(original: Any, storage: Any, nbytes: int) -> UntypedStorage:

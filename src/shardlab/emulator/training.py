@@ -1,4 +1,4 @@
-"""One step of the course's own trainer, emulated."""
+"""Emulate one step of shardlab's `Trainer`."""
 
 import torch
 import torch.distributed as dist
@@ -26,7 +26,11 @@ def emulate_training(
     optimizer: str = "adamw",
     timeout: float | None = None,
 ) -> Emulation:
-    """A step in the middle of a run, when the optimizer has its moments."""
+    """Predict one training step of the model `config` under `layout` on `cluster`.
+
+    The step has `batch` sequences of `seq` tokens in total. It is a step in the middle of a run, so
+    the optimizer's state already exists.
+    """
     if layout.ranks != cluster.gpus:
         raise InputError(
             f"pp × dp × cp × tp is {layout.ranks:,}, and the cluster has {cluster.gpus:,} GPUs: "
@@ -34,7 +38,7 @@ def emulate_training(
         )
     if precision == "bf16" and not cluster.has_bf16:
         raise InputError(f"a {cluster.kind.upper()} has no bf16: use --precision fp16")
-    config.shapes()  # these three refuse here what every rank would
+    config.shapes()  # these three raise here the errors that every rank would raise
     layout.fit(config, batch, seq)
     check_optimizer(optimizer, layout)
     arguments = config, layout, batch, seq, DTYPES[precision], mask_documents, optimizer

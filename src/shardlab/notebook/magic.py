@@ -91,14 +91,14 @@ def _really(options: argparse.Namespace, flags: list[str], arguments: tuple[Any,
 
 
 def _emulated(options: argparse.Namespace, flags: list[str], arguments: tuple[Any, ...]) -> Any:
-    from shardlab.emulator import STEPS_OF_A_SCRIPT, emulate, parse_cluster
+    from shardlab.emulator import SCRIPT_STEPS, emulate, parse_cluster
 
     if options.cpu or options.share_gpu:
         raise InputError("--emulate starts no real rank: leave out --cpu and --share-gpu.")
     cluster = parse_cluster(options.emulate)
     if Flags.parse(flags).words:
         print(f"torchrun's flags are left out: the world is {cluster.label}.")
-    job = {"cluster": cluster, "steps": STEPS_OF_A_SCRIPT, "timeout": options.time_limit}
+    job = {"cluster": cluster, "steps": SCRIPT_STEPS, "timeout": options.time_limit}
     run = emulate(_execute, *arguments, **job)
     print(run)
     return run

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from shardlab.trace import referee
 from shardlab.trace.diagnosis import GLOBAL_RANKS, name_ranks, table
 from shardlab.trace.record import Line
-from shardlab.trace.threads import Busy
+from shardlab.trace.threads import BusyThread
 
 _GROUP_EXISTS = (
     "The default group exists already; `launch` makes it before it calls your function. To watch "
@@ -67,7 +67,7 @@ def overrun(limit: str, places: str) -> str:
     return f"Stopped at {limit}. The ranks were here:\n{places}"
 
 
-def silent_threads(busy: Sequence[tuple[int, Busy]], seconds: float) -> str:
+def silent_threads(busy: Sequence[tuple[int, BusyThread]], seconds: float) -> str:
     rows = table((rank, Line.innermost(thread.lines)) for rank, thread in busy)
     return f"\nOther threads were busy, but made no call in {seconds:g} s:\n{rows}"
 

@@ -14,7 +14,8 @@ from shardlab.ranks import wire
 from shardlab.ranks.outcome import Raised, format_traceback
 from shardlab.ranks.request import Mode
 from shardlab.trace import hooks, lines, threads
-from shardlab.trace.recorder import Duties, Recorder
+from shardlab.trace.rank_state import RecorderOptions
+from shardlab.trace.recorder import Recorder
 
 # A call is reported at once, because it may crash the rank. These events can be sent later.
 _BUFFERED_EVENTS = {"wait", "done", "began", "reached"}
@@ -62,10 +63,12 @@ class Connection:
 
     def start_recorder(self) -> Recorder:
         mode = self.mode
-        duties = Duties(
-            memory=mode.tracks_memory, advice=not mode.is_untrusted, strict=mode is not Mode.SCRIPT
+        options = RecorderOptions(
+            memory=mode.tracks_memory,
+            warnings_on=not mode.is_untrusted,
+            strict=mode is not Mode.SCRIPT,
         )
-        self.recorder = Recorder(self.record, duties)
+        self.recorder = Recorder(self.record, options)
         hooks.install(self.recorder)
         return self.recorder
 
@@ -115,8 +118,10 @@ class Connection:
                         self.recorder.clock.flush()
                     self.send("where", lines.stack(frame))
                 elif command == "threads":
-                    talkers = self.recorder.talkers if self.recorder else set()
-                    self.send("threads", threads.busy(talkers))
+                    communicating_threads = (
+                        self.recorder.communicating_threads if self.recorder else set()
+                    )
+                    self.send("threads", threads.busy(communicating_threads))
                 elif command == "stop recording":
                     self.recording = False
                 else:

@@ -4,7 +4,7 @@ import time
 
 from shardlab.ranks import causes
 from shardlab.ranks.listener import Listener
-from shardlab.trace.threads import Busy
+from shardlab.trace.threads import BusyThread
 
 THREAD_TIMEOUT = 10.0  # seconds to wait for a busy thread that has never communicated
 
@@ -33,12 +33,12 @@ class DeadlockDetector:
         if busy:
             self._next_check = time.monotonic() + 0.5
             has_time = time.monotonic() < self._since + THREAD_TIMEOUT
-            if has_time or any(thread.is_talker for _, thread in busy):
+            if has_time or any(thread.communicates for _, thread in busy):
                 return False
             self.note = causes.silent_threads(busy, THREAD_TIMEOUT)
         return True
 
-    def _busy_threads_of_stuck_ranks(self) -> list[tuple[int, Busy]]:
+    def _busy_threads_of_stuck_ranks(self) -> list[tuple[int, BusyThread]]:
         listener, referee = self._listener, self._listener.referee
         stuck = [listener.ranks[index] for index in referee.matching.stuck()]
         for rank in stuck:
@@ -49,5 +49,5 @@ class DeadlockDetector:
             (rank.number, thread)
             for rank in stuck
             for thread in rank.busy_threads or ()
-            if thread.name not in referee.held_threads(rank.number)
+            if thread.name not in referee.blocked_threads(rank.number)
         ]

@@ -25,7 +25,7 @@ from shardlab.ranks.starter import ForkServer
 from shardlab.trace import diagnosis
 from shardlab.trace.record import Line
 from shardlab.trace.referee import Referee
-from shardlab.trace.threads import Busy
+from shardlab.trace.threads import BusyThread
 
 OnMessage = Callable[[int, dict[str, Any]], object]  # gets a global rank and its `send_message`
 
@@ -46,7 +46,7 @@ class RankState:
     is_lost: bool = False  # its connection closed before it returned or raised
     events_since_fault: list[str] = field(default_factory=list)
     line: Line | None = None  # its last reply to the "where" command
-    busy_threads: list[Busy] | None = None  # its last reply to the "threads" command
+    busy_threads: list[BusyThread] | None = None  # its last reply to the "threads" command
 
     @property
     def has_ended(self) -> bool:
@@ -125,7 +125,9 @@ class Listener:
         for rank in self.ranks:
             ended = Line("", "has failed" if rank.result is None else "has returned")
             rows.append((rank.number, ended if rank.has_ended else rank.line or silent))
-        return diagnosis.table(rows) + diagnosis.awaited(self.referee.awaited(), len(self.ranks))
+        return diagnosis.table(rows) + diagnosis.describe_unmatched(
+            self.referee.unmatched_calls(), len(self.ranks)
+        )
 
     def _accept(self, server: socket.socket) -> None:
         self._selector.register(server.accept()[0], selectors.EVENT_READ, self._handshake)
@@ -188,7 +190,7 @@ class Listener:
             case ["where", line]:
                 rank.line = Line.innermost(line)
             case ["threads", threads]:
-                rank.busy_threads = [Busy(*thread) for thread in threads]
+                rank.busy_threads = [BusyThread(*thread) for thread in threads]
             case ["error", name, text, frames, traceback]:
                 lines = tuple(Line(*map(str, frame)) for frame in frames)
                 rank.error = Raised(str(name), str(text), lines)
@@ -202,6 +204,6 @@ class Listener:
                 if event == ["return"]:
                     rank.result = payload
                 if self.request.mode.has_referee:
-                    self.referee.see(rank.number, event)
+                    self.referee.handle(rank.number, event)
                     if rank.number in faults and len(rank.events_since_fault) < 100:
                         rank.events_since_fault.append(event[1 if event[0] == "fault" else 0])

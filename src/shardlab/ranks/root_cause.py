@@ -52,8 +52,8 @@ def _crash(listener: Listener) -> RankError:
         code = exits.get(index)
     text = causes.crash(ranks[index].number, code)
     # NCCL's watchdog aborts a rank whose call has timed out.
-    if code == -signal.SIGABRT and (unmatched := listener.referee.awaited()):
-        text += diagnosis.awaited(unmatched, len(ranks), with_lines=True)
+    if code == -signal.SIGABRT and (unmatched := listener.referee.unmatched_calls()):
+        text += diagnosis.describe_unmatched(unmatched, len(ranks), with_lines=True)
     return rank_error(listener, "killed" if code == -signal.SIGKILL else "crash", text)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
 
-from shardlab.ranks import cpu_instead
+from shardlab.ranks import cpu_fallback
 from shardlab.ranks.connection import Connection
 from shardlab.ranks.rank import use_file_rendezvous, wait_for_gpu
 from shardlab.trace import lines
@@ -53,7 +53,7 @@ def main(folder: str) -> None:
     use_file_rendezvous(folder)
     recorder = connection.start_recorder().__enter__()
     if job["no_gpus"]:
-        cpu_instead.install(
+        cpu_fallback.install(
             job["no_gpus"], lambda text: connection.record("message", {"notice": text})
         )
 
@@ -79,7 +79,7 @@ def main(folder: str) -> None:
         if (isinstance(error, SystemExit) and not error.code) or os.getpid() != process:
             raise
         if job["no_gpus"]:
-            cpu_instead.explain(error, job["no_gpus"])
+            cpu_fallback.explain(error, job["no_gpus"])
         connection.report_error(_without_our_frames(error))
         raise
 

@@ -136,7 +136,7 @@ class ScriptRun:
             try:
                 run = supervise(listener, lambda: self._check_progress(listener))
             except RankError:
-                self._print_new_warnings(listener.referee.doubts.found.values())
+                self._print_new_warnings(listener.referee.warning_log.found.values())
                 if self.signal:
                     self._forward_signal(listener)
                 raise
@@ -151,12 +151,12 @@ class ScriptRun:
 
     def _check_progress(self, listener: Listener) -> str | ResourceLimit | None:
         """Called while the ranks run. Returns the reason to stop them, if there is one."""
-        self._print_new_warnings(listener.referee.doubts.found.values())
+        self._print_new_warnings(listener.referee.warning_log.found.values())
         is_silent = time.monotonic() - listener.last_event_time > STALL_SECONDS
         if (
             is_silent
             and listener.last_event_time > self._stall_reported_at
-            and listener.referee.awaited()
+            and listener.referee.unmatched_calls()
         ):
             places = listener.locate_ranks()
             self._stall_reported_at = listener.last_event_time

@@ -1,12 +1,12 @@
-"""What each rank did, and the referee that reasons about it.
+"""Record what each rank did, and find hangs and mistakes in its communication.
 
-On a rank, `hooks` shows every call and wait to the `recorder`, which streams them to the launcher,
-and the `inspector` looks at other operators where that is needed. In the launcher, `referee` pairs
-the calls as they arrive, `nccl` replays them under stricter rules, `stopwatch` adds up the time,
-and `record` is what remains for checks and pictures.
+On a rank, `hooks` and `interception` pass every call and wait to the `recorder`, which streams them
+to the launcher. In the launcher, the `referee` matches the calls as they arrive, `nccl` replays
+them under NCCL's stricter rules, and `stopwatch` adds up the times. The result is a `Trace`.
 """
 
-from shardlab.trace.record import Call, Span, Trace
+from shardlab.trace.record import Call, Span
 from shardlab.trace.recorder import live_bytes, span
+from shardlab.trace.trace import Trace
 
 __all__ = ["Call", "Span", "Trace", "live_bytes", "span"]

@@ -1,7 +1,7 @@
-"""The time of a rank's events: the host's on gloo, and on NCCL the GPU's.
+"""Timestamps for a rank's events: host time on gloo, and GPU time on NCCL.
 
-On a GPU the host only queues work, and `wait()` only orders one stream after another. So a moment
-there is a CUDA event, and what refers to it is held back until the GPU has got that far.
+On a GPU the host only queues work, and `wait()` only orders one stream after another. So a
+timestamp there is a CUDA event, and the rank reports it only once the GPU has reached it.
 """
 
 import threading
@@ -24,20 +24,21 @@ def on_gpu() -> bool:
 class Clock:
     def __init__(self, send: Callable[..., None]) -> None:
         self._send = send
-        self._held: deque[tuple[Any, ...]] = deque()
-        self._origin: tuple[torch.cuda.Event, float]  # one moment by both clocks
-        self._device: torch.device | None = None  # once a GPU's time has been asked for
+        self._pending: deque[tuple[Any, ...]] = deque()
+        # One instant, as a CUDA event and as host time.
+        self._origin: tuple[torch.cuda.Event, float]
+        self._device: torch.device | None = None  # set when the first GPU timestamp is requested
         self.capturing = False
         self._lock = threading.RLock()
 
     def now(self) -> Moment:
-        """By the GPU, if the default group is NCCL's."""
+        """Return a GPU timestamp if the default group uses NCCL, and otherwise the host time."""
         if not on_gpu():
             return time.monotonic()
         return self.on_stream(torch.device("cuda", torch.cuda.current_device()))
 
     def on_stream(self, device: torch.device) -> Moment:
-        """When the GPU will have done what is queued on its current stream."""
+        """Return a timestamp for when the GPU will finish the work on its current stream."""
         if self.capturing:
             return time.monotonic()
         if self._device is None:
@@ -53,22 +54,24 @@ class Clock:
         return event
 
     def set_capturing(self, capturing: bool) -> None:
-        """Asking about an event, from any thread, would spoil the capture of a CUDA graph."""
+        """Stop querying events during a CUDA graph capture, which any query would break."""
         with self._lock:
             self.capturing = capturing
 
     def emit(self, *event: Any) -> None:
-        """Send an event with its moments as seconds of the host's clock, once they have come."""
+        """Send an event once the GPU has reached its timestamps, converted to host seconds."""
         if self._device is None or not any(isinstance(f, torch.cuda.Event) for f in event):
             return self._send(*event)
-        self._held.append(event)
+        self._pending.append(event)
         self.flush()
 
     def flush(self) -> None:
-        """Send all that the GPU has reached. It never waits, so a run that hangs has a trace."""
+        """Send the events that the GPU has reached. It never blocks, so a hung run has a trace."""
         with self._lock:
-            while self._held and not self.capturing and all(map(_has_passed, self._held[0])):
-                self._send(*map(self._as_seconds, self._held.popleft()))
+            while (
+                self._pending and not self.capturing and all(map(_has_completed, self._pending[0]))
+            ):
+                self._send(*map(self._as_seconds, self._pending.popleft()))
 
     def _as_seconds(self, field: Any) -> Any:
         if not isinstance(field, torch.cuda.Event):
@@ -80,5 +83,5 @@ class Clock:
         return seconds + elapsed
 
 
-def _has_passed(field: Any) -> bool:
+def _has_completed(field: Any) -> bool:
     return not isinstance(field, torch.cuda.Event) or field.query()

@@ -1,4 +1,4 @@
-"""Finding a DDP model whose replicas go apart: gradients left unreduced, or weights that differ."""
+"""Detect DDP replicas that diverge: gradients that were never reduced, or weights that differ."""
 
 import weakref
 import zlib
@@ -16,69 +16,74 @@ from torch.optim.optimizer import (
 )
 
 from shardlab.torch_private import parameters_awaited
-from shardlab.trace import discreet, sites
+from shardlab.trace import call_sites, patching
 from shardlab.trace.recorder import Recorder
 
-SAMPLE = 1024  # elements of each parameter that the ranks compare
-EVERY = 256  # steps between comparisons, which begin at steps 1, 2, 4, 8...
+SAMPLE_SIZE = 1024  # elements of each parameter that the ranks compare
+COMPARE_EVERY = 256  # steps; the ranks also compare after steps 1, 2, 4, 8...
 
 
 def install(recorder: Recorder) -> None:
-    watches: weakref.WeakKeyDictionary[nn.Module, _Watch] = weakref.WeakKeyDictionary()
+    monitors: weakref.WeakKeyDictionary[nn.Module, _ModelMonitor] = weakref.WeakKeyDictionary()
     models: Counter[str] = Counter()  # by group
 
-    @discreet.around(DistributedDataParallel, "__init__", hide=False)
+    @patching.around(DistributedDataParallel, "__init__", hide=False)
     def wrap(original: Any, model: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
         original(model, *args, **kwargs)
         if model.process_group.size() > 1 and hasattr(model, "reducer"):
             watch_steps()
-            models[group := recorder.world + model.process_group.group_name] += 1
-            watches[model] = _Watch(recorder, model, f"model {models[group]} of {group}")
+            models[group := recorder.group_prefix + model.process_group.group_name] += 1
+            monitors[model] = _ModelMonitor(recorder, model, f"model {models[group]} of {group}")
 
-    @discreet.around(DistributedDataParallel, "register_comm_hook", hide=False)
+    @patching.around(DistributedDataParallel, "register_comm_hook", hide=False)
     def hook(original: Any, model: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
-        if model in watches:
-            watches[model].may_differ = True  # as under post-local SGD
+        if model in monitors:
+            monitors[model].may_differ = True  # as under post-local SGD
         original(model, *args, **kwargs)
 
     @cache  # once, and only in a program that has a DDP model
     def watch_steps() -> None:
-        register_optimizer_step_pre_hook(at_step(_Watch.before_step))
-        register_optimizer_step_post_hook(at_step(_Watch.after_step))
+        register_optimizer_step_pre_hook(at_step(_ModelMonitor.before_step))
+        register_optimizer_step_post_hook(at_step(_ModelMonitor.after_step))
 
     def at_step(method: Any) -> Any:
-        tell_all = discreet.hidden(lambda step: [method(w, step) for w in list(watches.values())])
+        notify_monitors = patching.hidden(
+            lambda step: [method(w, step) for w in list(monitors.values())]
+        )
 
         def hook(optimizer: Optimizer, *_: object) -> None:
             if not torch.compiler.is_compiling():
-                tell_all(optimizer)
+                notify_monitors(optimizer)
 
         return hook
 
-    recorder.at_end.append(lambda: [watch.last_look() for watch in list(watches.values())])
+    recorder.at_end.append(lambda: [monitor.final_check() for monitor in list(monitors.values())])
 
 
-class _Watch:
-    """One model. A pass is judged only at the step, since a second backward may complete it."""
+class _ModelMonitor:
+    """Watches one DDP model.
+
+    It judges a backward pass only at the optimizer step, since a second backward may complete it.
+    """
 
     def __init__(self, recorder: Recorder, model: DistributedDataParallel, name: str) -> None:
         self.recorder, self.model, self.name = recorder, weakref.ref(model), name
-        self.lines = sites.here("")[0].lines
+        self.lines = call_sites.current_site("")[0].lines
         self.warned = self.may_differ = False
         self.steps: Counter[str] = Counter()  # by optimizer
-        # The rank's count of reductions: at the latest gradient that DDP should reduce, and step.
+        # The rank's reduction count at the last gradient that DDP should reduce, and at each step.
         self.at_gradient: int | None = None
         self.at_step: dict[str, int] = {}
         self.at_start = recorder.reductions
         self.names: dict[int, str] = {}  # of its parameters, by their ids
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        shared = _shared(model)
+        shared = _synchronized_parameters(model)
         self.trained = [name for name, param in shared.items() if param.requires_grad]
-        self.last_look = weakref.finalize(model, self._check_finished, model.reducer)
-        self.last_look.atexit = False
-        # The first and the last stand for all, so that a large model pays no more than a small.
+        self.final_check = weakref.finalize(model, self._check_finished, model.reducer)
+        self.final_check.atexit = False
+        # Hook only the first and last parameter, so that the cost does not grow with the model.
         for name in {*self.trained[:1], *self.trained[-1:]}:
-            shared[name].register_post_accumulate_grad_hook(discreet.hidden(self._note_gradient))
+            shared[name].register_post_accumulate_grad_hook(patching.hidden(self._note_gradient))
 
     def _note_gradient(self, _: torch.Tensor) -> None:
         model = self.model()
@@ -89,7 +94,9 @@ class _Watch:
     def _stepped_by(self, optimizer: Optimizer) -> dict[str, torch.Tensor]:
         if optimizer not in self.optimizers and (model := self.model()):
             self.optimizers.add(optimizer)  # it may be for a layer that was added after wrapping
-            self.names = {id(param): name for name, param in _shared(model).items()}
+            self.names = {
+                id(param): name for name, param in _synchronized_parameters(model).items()
+            }
         params = (param for group in optimizer.param_groups for param in group["params"])
         return {self.names[id(param)]: param for param in params if id(param) in self.names}
 
@@ -99,7 +106,7 @@ class _Watch:
             return
         self._check_finished(model.reducer)
         if self.at_gradient == self.recorder.reductions and not self.may_differ:
-            self._warn("bypassed", sites.here("")[0].lines, [])
+            self._warn("bypassed", call_sites.current_site("")[0].lines, [])
         self.at_gradient = None
 
     def after_step(self, optimizer: Optimizer) -> None:
@@ -113,11 +120,13 @@ class _Watch:
         self.at_step[key] = self.recorder.reductions
         self.steps[key] += 1
         step = self.steps[key]
-        if (step.bit_count() == 1 or step % EVERY == 0) and not self.recorder.clock.capturing:
-            with self.recorder.inspector.aside():
+        if (
+            step.bit_count() == 1 or step % COMPARE_EVERY == 0
+        ) and not self.recorder.clock.capturing:
+            with self.recorder.inspector.paused():
                 sums = _fingerprints(params)
             self.recorder.emit(
-                "weights", f"{self.name}, {key}", step, sums, sites.here("")[0].lines
+                "weights", f"{self.name}, {key}", step, sums, call_sites.current_site("")[0].lines
             )
 
     def _check_finished(self, reducer: Any) -> None:
@@ -131,14 +140,17 @@ class _Watch:
             self.recorder.emit("unreduced", how, lines, parameters)
 
 
-def _shared(model: DistributedDataParallel) -> dict[str, nn.Parameter]:
+def _synchronized_parameters(model: DistributedDataParallel) -> dict[str, nn.Parameter]:
     params = model.module.named_parameters()
     return {name: param for name, param in params if name not in model.parameters_to_ignore}
 
 
 def _fingerprints(params: dict[str, torch.Tensor]) -> dict[str, str]:
-    """As text, in which NaN equals NaN. DDP keeps its replicas equal to the last bit."""
+    """Return a checksum per parameter, as text so that NaN equals NaN.
+
+    No tolerance is needed, because DDP keeps its replicas bitwise equal.
+    """
     plain = {name: p for name, p in params.items() if type(p) is nn.Parameter and p.numel()}
     with torch.no_grad():
-        sums = [p.flatten()[:: 1 + p.numel() // SAMPLE].sum() for p in plain.values()]
+        sums = [p.flatten()[:: 1 + p.numel() // SAMPLE_SIZE].sum() for p in plain.values()]
         return {name: repr(total.item()) for name, total in zip(plain, sums)}

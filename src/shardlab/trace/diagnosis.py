@@ -1,11 +1,11 @@
-"""The referee's words: what happened, at which lines, and the kind of fix."""
+"""The referee's messages: what happened, at which lines, and how to fix it."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import combinations, groupby
 
-from shardlab.trace.makers import MAKERS
 from shardlab.trace.matching import Matching, difference
+from shardlab.trace.origins import ORIGINS
 from shardlab.trace.record import Call, Line
 
 GLOBAL_RANKS = (
@@ -47,7 +47,7 @@ FAULTS = {
         "NCCL refuses it, and on gloo it works only if all ranks have the same strides. Use "
         "tensor.contiguous().",
     ),
-    "cut": (
+    "detached": (
         "called backward through the result of its {call}, which autograd does not record",
         "No gradient flows back through that call. Use the function of the same name in "
         "torch.distributed.nn.functional. For no gradient, pass tensor.detach().",
@@ -60,7 +60,7 @@ FAULTS = {
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """Such as "rank 3" or "ranks 0-2, 5"."""
+    """Format ranks as "rank 3" or "ranks 0-2, 5"."""
     ordered = sorted(set(ranks))
     runs = [[r for _, r in run] for _, run in groupby(enumerate(ordered), lambda p: p[1] - p[0])]
     text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
@@ -68,20 +68,21 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def table(rows: Iterable[tuple[int, Line]]) -> str:
-    """One row for each line, with all the ranks that are at it, and its callers below."""
+    """Format (rank, line) pairs with one row per source line, and its callers below it."""
     ranks: dict[tuple[Line, tuple[Line, ...]], list[int]] = defaultdict(list)
     for rank, line in rows:
         ranks[line, line.callers].append(rank)
     places = [(name_ranks(at), callers, line) for (line, callers), at in ranks.items()]
     cells: list[tuple[str, ...]] = []
-    for (names, callers), alike in groupby(places, key=lambda place: place[:2]):
-        cells += [(names, *line) for _, _, line in alike]
+    for (names, callers), similar in groupby(places, key=lambda place: place[:2]):
+        cells += [(names, *line) for _, _, line in similar]
         cells += [("  called at", *caller) for caller in callers]
     who, where = (max((len(row[i]) for row in cells), default=0) for i in (0, 1))
     return "\n".join(f"  {a:{who}}   {b:{where}}   {code}".rstrip() for a, b, code in cells)
 
 
-def describe(call: Call, world: int) -> str:
+def describe(call: Call, world_size: int) -> str:
+    """Describe a call in words, such as "send to rank 1 in group [0, 1]"."""
     peer = "any rank" if call.peer is None else f"rank {call.peer}"
     text = {
         "send": f"send to {peer}",
@@ -94,46 +95,48 @@ def describe(call: Call, world: int) -> str:
     }.get(call.kind, call.kind)
     if call.tag:
         text += f" with tag {call.tag}"
-    if len(call.members) < world and call.kind != "new_group":
+    if len(call.members) < world_size and call.kind != "new_group":
         text += f" in group {list(call.members)}"
     if call.thread:
         text += f" in thread {call.thread}"
     return text
 
 
-def whose(calls: Iterable[Call], with_cures: bool = True) -> str:
-    """For calls that the user did not write: a line on what made each, and torch's cures."""
+def explain_origins(calls: Iterable[Call], with_fixes: bool = True) -> str:
+    """For calls that a library made, say which part of it made each, and the usual fix."""
     ranks: dict[tuple[str, str], list[int]] = defaultdict(list)
-    cures: list[str] = []
+    fixes: list[str] = []
     for call in calls:
-        if maker := MAKERS.get(call.maker):
-            subject = call.subject and f" of {call.subject}"
-            ranks[call.kind, f"is {maker.does}{subject}"].append(call.rank)
-            cures.append(maker.cure)
+        if origin := ORIGINS.get(call.origin):
+            fsdp_module = call.fsdp_module and f" of {call.fsdp_module}"
+            ranks[call.kind, f"is {origin.description}{fsdp_module}"].append(call.rank)
+            fixes.append(origin.fix)
         if call.library:
             ranks[call.kind, f"comes from {call.library}"].append(call.rank)
         if call.handling:
             ranks[call.kind, f"was made while handling {call.handling}"].append(call.rank)
-        if call.thread and call.maker != "async_save":
-            cures.append(OWN_GROUP)
+        if call.thread and call.origin != "async_save":
+            fixes.append(OWN_GROUP)
     origins = [f"On {name_ranks(at)}, the {kind} {what}." for (kind, what), at in ranks.items()]
-    return "".join(f"\n{line}" for line in origins + [*dict.fromkeys(cures)] * with_cures)
+    return "".join(f"\n{line}" for line in origins + [*dict.fromkeys(fixes)] * with_fixes)
 
 
-def fault(name: str, call: Call, line: Line, world: int) -> str:
+def fault(name: str, call: Call, line: Line, world_size: int) -> str:
     did, fix = FAULTS[name]
     rows = [(call.rank, call.line)]
     if line.place and line != call.line and name != "dropped":
         rows.append((call.rank, line))
-    if name == "self" and len(call.members) < world:
+    if name == "self" and len(call.members) < world_size:
         fix += " " + GLOBAL_RANKS
-    return f"Rank {call.rank} {did.format(call=describe(call, world))}.\n{table(rows)}\n{fix}"
+    return f"Rank {call.rank} {did.format(call=describe(call, world_size))}.\n{table(rows)}\n{fix}"
 
 
-def disagreement(a: Call, b: Call, world: int, others: Iterable[Call] = ()) -> str:
+def disagreement(a: Call, b: Call, world_size: int, others: Iterable[Call] = ()) -> str:
+    """Explain why two matched calls do not fit together."""
     calls = sorted({a, b, *others}, key=lambda call: call.rank)
-    a, b = next(pair for pair in combinations(calls, 2) if difference(*pair))  # whoever came first
-    first, second = (f"rank {c.rank}'s {describe(c, world)}" for c in (a, b))
+    # The same pair, whichever rank arrived first.
+    a, b = next(pair for pair in combinations(calls, 2) if difference(*pair))
+    first, second = (f"rank {c.rank}'s {describe(c, world_size)}" for c in (a, b))
     same_order = "Every rank of a group must make the same collectives in the same order"
     in_order = "Sends and receives between two ranks are matched in order"
     match difference(a, b):
@@ -146,7 +149,7 @@ def disagreement(a: Call, b: Call, world: int, others: Iterable[Call] = ()) -> s
         case "peer":
             what = f"The roots differ: {first} is matched with {second}."
             fix = "Every rank must name the same root."
-            fix += " " + GLOBAL_RANKS if len(a.members) < world else ""
+            fix += " " + GLOBAL_RANKS if len(a.members) < world_size else ""
         case "dtype":
             what = f"The dtypes differ: {first} has {a.dtype}, but {second} has {b.dtype}."
             fix = "Communication does not convert data. Give both tensors the same dtype."
@@ -165,7 +168,7 @@ def disagreement(a: Call, b: Call, world: int, others: Iterable[Call] = ()) -> s
                 if a.is_message
                 else f"{same_order}, on tensors of the same size. Pad, or look for a skipped call."
             )
-    return f"{what}\n{table((c.rank, c.line) for c in calls)}\n{fix}{whose(calls)}"
+    return f"{what}\n{table((c.rank, c.line) for c in calls)}\n{fix}{explain_origins(calls)}"
 
 
 def _splits(call: Call) -> str:
@@ -177,12 +180,12 @@ def abandoned(
     call: Call,
     gone: list[int],
     groups: set[tuple[int, ...]],
-    world: int,
+    world_size: int,
     ended: str = "returned",
-    alike: Iterable[Call] = (),
+    similar: Iterable[Call] = (),
 ) -> str:
-    """A call whose other half will never come, because those ranks have `ended`."""
-    who, mine = name_ranks(gone), f"Rank {call.rank}'s {describe(call, world)}"
+    """Explain a call that can never be matched, because the ranks in `gone` have ended."""
+    who, mine = name_ranks(gone), f"Rank {call.rank}'s {describe(call, world_size)}"
     has = "has" if len(gone) == 1 else "have"
     if call.kind == "send":
         what = f"{mine} is never received: {who} {has} already {ended}."
@@ -193,24 +196,26 @@ def abandoned(
     else:
         what = f"{mine} cannot finish: {who} skipped it and {has} already {ended}."
         fix = "Every rank of the group must make this call, even a rank with no data."
-    calls = [call, *alike]
+    calls = [call, *similar]
     rows = table((call.rank, call.line) for call in calls)
-    return f"{what}\n{rows}\n{fix}{_misnamed([call], groups)}{whose(calls)}"
+    return f"{what}\n{rows}\n{fix}{_group_rank_hint([call], groups)}{explain_origins(calls)}"
 
 
-def cycle_of(matching: Matching, stuck: dict[int, list[Call]]) -> list[Call]:
-    """Follow the waits from the lowest stuck rank until they come round. Empty if they do not."""
+def wait_cycle(matching: Matching, stuck: dict[int, list[Call]]) -> list[Call]:
+    """Return calls that wait for each other in a cycle, or else one call per stuck rank."""
     path: dict[int, Call] = {}
     rank: int | None = min(stuck)
     while rank is not None and rank not in path:
         path[rank] = call = stuck[rank][0]
-        rank = next((peer for peer in matching.absent(call) if peer in stuck), None)
-    return [] if rank is None else list(path.values())[list(path).index(rank) :]
+        rank = next((peer for peer in matching.missing_ranks(call) if peer in stuck), None)
+    if rank is None:
+        return [calls[0] for calls in stuck.values()]
+    return list(path.values())[list(path).index(rank) :]
 
 
 def deadlock(matching: Matching, groups: set[tuple[int, ...]]) -> str:
-    stuck, world = matching.stuck(), len(matching.steps)
-    cycle = cycle_of(matching, stuck) or [calls[0] for calls in stuck.values()]
+    stuck, world_size = matching.stuck(), len(matching.steps)
+    cycle = wait_cycle(matching, stuck)
     chain = " → ".join(str(call.rank) for call in [*cycle, cycle[0]])
     kinds = {call.kind for call in cycle}
     together = "Start both with one batch_isend_irecv, or let only the even ranks send first."
@@ -231,30 +236,34 @@ def deadlock(matching: Matching, groups: set[tuple[int, ...]]) -> str:
         assert wait
         rows += [(rank, line) for line in (calls[0].line, wait.line)]
     text = f"Deadlock: ranks {chain} each wait for the next{what}.\n{table(rows)}\n"
-    text += "" if what else positions(cycle, world) + "\n"
-    return text + fix + _misnamed(cycle, groups) + whose(cycle)
+    text += "" if what else positions(cycle, world_size) + "\n"
+    return text + fix + _group_rank_hint(cycle, groups) + explain_origins(cycle)
 
 
-def awaited(calls: dict[Call, list[int]], world: int, with_lines: bool = False) -> str:
-    """A line for each kind of call that is open, with the ranks that have yet to make it."""
+def describe_unmatched(
+    calls: dict[Call, list[int]], world_size: int, with_lines: bool = False
+) -> str:
+    """List the unmatched calls, each with the ranks that have not made it yet."""
     waiting: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for call, absent in calls.items():
-        waiting[describe(call, world), name_ranks(absent)].append(call.rank)
+    for call, missing in calls.items():
+        waiting[describe(call, world_size), name_ranks(missing)].append(call.rank)
     text = "".join(
-        f"\nOn {name_ranks(ranks)}, the {what} waits for {absent}."
-        for (what, absent), ranks in waiting.items()
+        f"\nOn {name_ranks(ranks)}, the {what} waits for {missing}."
+        for (what, missing), ranks in waiting.items()
     )
     rows = "\n" + table((call.rank, call.line) for call in calls) if with_lines else ""
-    return text + rows + whose(calls, with_cures=False)
+    return text + rows + explain_origins(calls, with_fixes=False)
 
 
-def positions(calls: list[Call], world: int) -> str:
-    shown = "; ".join(f"rank {call.rank} is in its {describe(call, world)}" for call in calls[:4])
+def positions(calls: list[Call], world_size: int) -> str:
+    shown = "; ".join(
+        f"rank {call.rank} is in its {describe(call, world_size)}" for call in calls[:4]
+    )
     return f"R{shown[1:]}{'; and so on' if len(calls) > 4 else ''}."
 
 
-def _misnamed(calls: list[Call], groups: set[tuple[int, ...]]) -> str:
-    """A hint, where a peer's number would make sense as a place in one of the rank's groups."""
+def _group_rank_hint(calls: list[Call], groups: set[tuple[int, ...]]) -> str:
+    """Return a hint if a call's peer looks like a group rank used as a global rank."""
     for call in calls:
         for group in sorted(g for g in groups if call.rank in g):
             fits = call.peer is not None and 0 <= call.peer < len(group)

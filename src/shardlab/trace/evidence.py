@@ -1,17 +1,17 @@
-"""What a run leaves behind where there is no referee, in torch's own formats."""
+"""Export what a real cluster would leave behind, in torch's own formats."""
 
 import pickle
 from typing import Any
 
 from shardlab.errors import InputError
 from shardlab.torch_private import dump_flight_recorder
-from shardlab.trace.record import Trace
+from shardlab.trace.trace import Trace
 
-_COMPUTE_STREAM = 7  # as CUDA numbers torch's. NCCL's follow
+_COMPUTE_STREAM = 7  # the ID that CUDA gives torch's default stream; NCCL's streams follow it
 
 
 def flight_recorder() -> dict[str, Any]:
-    """torch's record of this rank's last collectives on gloo, as it dumps NCCL's at a time-out."""
+    """Return torch's flight recorder dump: this rank's most recent collectives on gloo."""
     return pickle.loads(dump_flight_recorder())
 
 
@@ -21,13 +21,13 @@ def _event(category: str, name: str, thread: int, start: float, end: float) -> d
 
 
 def as_profile(trace: Trace, rank: int) -> dict[str, Any]:
-    """An emulated rank's kernels, and its spans named "step", as torch.profiler would write them.
+    """Convert an emulated rank's kernels and "step" spans to torch.profiler's JSON format.
 
-    Kernels that follow each other with no pause are one event.
+    Kernels that run without a pause between them are merged into one event.
     """
     if trace.emulated is None:
         raise InputError(
-            "Only an emulated trace knows its kernels: use torch.profiler on real ones."
+            "Only an emulated trace records kernels: for a real run, use torch.profiler."
         )
     role = next((role for role, ranks in trace.emulated.roles.items() if rank in ranks), None)
     if role is None:

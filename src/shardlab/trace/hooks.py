@@ -1,6 +1,6 @@
-"""What the dispatcher does not show: handles, waits, batches and the making of groups.
+"""Record what the dispatcher does not show: handles, waits, batches and group creation.
 
-`install` patches torch for the rest of the process's life, so it is only ever called on a rank.
+`install` patches torch permanently, so it must only be called on a rank.
 """
 
 import dis
@@ -25,23 +25,36 @@ from shardlab.torch_private import (
     on_profiling,
     without_dispatch_modes,
 )
-from shardlab.trace import adam, ddp, discreet, interception
-from shardlab.trace.discreet import around
-from shardlab.trace.recorder import Posted, Recorder
+from shardlab.trace import adam_memory, ddp, interception, patching
+from shardlab.trace.patching import around
+from shardlab.trace.rank_state import PendingCall
+from shardlab.trace.recorder import Recorder
 
 # The methods of a ProcessGroup that return a handle all begin with one of these.
-_POSTING = ("send", "recv", "all", "_all", "reduce", "_reduce", "broadcast", "gather", "scatter")
+_COMMUNICATION_PREFIXES = (
+    "send",
+    "recv",
+    "all",
+    "_all",
+    "reduce",
+    "_reduce",
+    "broadcast",
+    "gather",
+    "scatter",
+)
 
 
-class _OnStreams:
-    """NCCL's handles. A program need not wait on them, so it is not held to that."""
+class _NcclHandles:
+    """Maps NCCL's handles to their calls. On NCCL, never waiting is not a fault."""
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        self.calls: weakref.WeakKeyDictionary[dist.Work, list[Posted]] = weakref.WeakKeyDictionary()
-        self.batch: list[Posted] = []  # torch gives their one handle when the batch is complete
+        self.calls: weakref.WeakKeyDictionary[dist.Work, list[PendingCall]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self.batch: list[PendingCall] = []  # torch returns one handle for these when the batch ends
 
-    def posted(self, work: dist.Work | None, calls: list[Posted]) -> None:
+    def posted(self, work: dist.Work | None, calls: list[PendingCall]) -> None:
         for call in calls:
             self.recorder.release(call)
             call.reads, call.writes = [], []
@@ -61,27 +74,27 @@ class _OnStreams:
 
 
 def install(recorder: Recorder) -> None:
-    on_streams = _OnStreams(recorder)
+    nccl_handles = _NcclHandles(recorder)
     interception.install(recorder)
-    _watch_handles(recorder, on_streams)
-    _watch_batches(recorder, on_streams)
+    _watch_handles(recorder, nccl_handles)
+    _watch_batches(recorder, nccl_handles)
     _watch_groups(recorder)
     _watch_worlds(recorder)
     _watch_tensors(recorder)
-    _give_way(recorder)
-    if recorder.duties.advice:
+    _watch_profiler_and_graphs(recorder)
+    if recorder.options.warnings_on:
         ddp.install(recorder)
-        if recorder.duties.memory:
-            adam.install(recorder)
+        if recorder.options.memory:
+            adam_memory.install(recorder)
 
 
-def _watch_handles(recorder: Recorder, on_streams: _OnStreams) -> None:
-    handles: weakref.WeakKeyDictionary[dist.Work, Posted] = weakref.WeakKeyDictionary()
-    thread, is_measured = recorder.thread, recorder.duties.memory
+def _watch_handles(recorder: Recorder, nccl_handles: _NcclHandles) -> None:
+    handles: weakref.WeakKeyDictionary[dist.Work, PendingCall] = weakref.WeakKeyDictionary()
+    thread, is_measured = recorder.thread, recorder.options.memory
 
-    def dropped(call: Posted) -> None:
+    def dropped(call: PendingCall) -> None:
         if not call.done:
-            if call.is_users:
+            if call.is_user_call:
                 recorder.fault("dropped", call.index)
             recorder.adopt(call)
 
@@ -89,25 +102,25 @@ def _watch_handles(recorder: Recorder, on_streams: _OnStreams) -> None:
         calls = thread.collecting = []
         thread.from_python = True
         try:
-            # As a dispatch mode would run it, less the cost of going through one.
-            with recorder.inspector.aside(), below_autograd() if is_measured else nullcontext():
+            # Run it as it would run under a dispatch mode, but without the mode's cost.
+            with recorder.inspector.paused(), below_autograd() if is_measured else nullcontext():
                 work = original(*args, **kwargs)
         finally:
             thread.collecting, thread.from_python = None, False
         if calls and (work is None or calls[0].gpu is not None):
-            on_streams.posted(work, calls)
+            nccl_handles.posted(work, calls)
         else:
             for call in calls:
                 handles[work] = call
                 if call.is_async:
                     weakref.finalize(work, dropped, call).atexit = False
-                    if call.is_users:
+                    if call.is_user_call:
                         recorder.in_flight[call.index] = call
-        recorder.inspector.turn_as_needed()
+        recorder.inspector.update_enabled()
         return work
 
     for name in dir(dist.ProcessGroup):
-        if name.startswith(_POSTING) or name == "barrier":
+        if name.startswith(_COMMUNICATION_PREFIXES) or name == "barrier":
             around(dist.ProcessGroup, name)(post)
 
     @around(dist.Work, "wait")
@@ -116,15 +129,15 @@ def _watch_handles(recorder: Recorder, on_streams: _OnStreams) -> None:
         if call and call.done and call.kind in ("send", "recv"):
             recorder.fault("waited twice", call.index)
             return True  # as on NCCL
-        calls = [call] if call and not call.done else on_streams.calls.pop(work, [])
+        calls = [call] if call and not call.done else nccl_handles.calls.pop(work, [])
         # gloo may copy into a borrowed tensor here, which must not count as new memory.
-        with recorder.waiting(calls), recorder.inspector.aside():
+        with recorder.waiting(calls), recorder.inspector.paused():
             result = original(work, *args, **kwargs)
-        if call and call.kind == "barrier" and not recorder.duties.strict:
+        if call and call.kind == "barrier" and not recorder.options.strict:
             for earlier in list(recorder.in_flight.values()):  # gloo's barrier waits for these
                 if earlier.kind not in ("send", "recv"):
                     recorder.adopt(earlier)
-        recorder.inspector.turn_as_needed()
+        recorder.inspector.update_enabled()
         return result
 
     @around(dist.Work, "is_completed")
@@ -137,7 +150,7 @@ def _watch_handles(recorder: Recorder, on_streams: _OnStreams) -> None:
     @around(dist.Work, "get_future")
     def get_future(original: Any, work: dist.Work) -> Any:
         future, call = original(work), handles.pop(work, None)
-        if work in on_streams.calls and in_backward():
+        if work in nccl_handles.calls and in_backward():
             at_end_of_backward(work.wait)  # as DDP does
         if call is None or call.done:
             return future
@@ -154,9 +167,9 @@ def _watch_handles(recorder: Recorder, on_streams: _OnStreams) -> None:
         return future.then(results) if is_measured else future
 
 
-def _watch_batches(recorder: Recorder, on_streams: _OnStreams) -> None:
+def _watch_batches(recorder: Recorder, nccl_handles: _NcclHandles) -> None:
     class Handles(list[dist.Work]):
-        """gloo gives a handle for each call of a batch, and NCCL one for all. Who relies on it?"""
+        """Detects code that relies on one handle per call. NCCL returns one for the batch."""
 
         first: int
         counted = False
@@ -185,7 +198,7 @@ def _watch_batches(recorder: Recorder, on_streams: _OnStreams) -> None:
         finally:
             recorder.thread.batch = None
             recorder.leave_nccl()
-        on_streams.end_batch(works)
+        nccl_handles.end_batch(works)
         handles = Handles(works)
         handles.first = first
         return handles
@@ -209,7 +222,7 @@ def _watch_groups(recorder: Recorder) -> None:
 
 
 def _watch_worlds(recorder: Recorder) -> None:
-    """The making and the end of the default group."""
+    """Record the creation and the destruction of the default group."""
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     worlds = count(2)
 
@@ -218,16 +231,13 @@ def _watch_worlds(recorder: Recorder) -> None:
 
     @around(c10d, "init_process_group")
     def join(original: Any, *args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(original).bind(*args, **kwargs).arguments
-        if dist.is_initialized() or given.get("backend") == "fake":
+        arguments = inspect.signature(original).bind(*args, **kwargs).arguments
+        if dist.is_initialized() or arguments.get("backend") == "fake":
             return original(*args, **kwargs)
-        if given.get("rank", -1) not in (-1, rank) or given.get("world_size", -1) not in (
-            -1,
-            ranks,
-        ):
-            recorder.emit(
-                "unseen", "made a default group with other ranks than it was started with"
-            )
+        same_rank = arguments.get("rank", -1) in (-1, rank)
+        if not (same_rank and arguments.get("world_size", -1) in (-1, ranks)):
+            reason = "made a default group with other ranks than it was started with"
+            recorder.emit("unseen", reason)
         everyone = list(range(ranks))
         call = recorder.post({"kind": "init_process_group", "group": "worlds", "members": everyone})
         with recorder.waiting([call]):
@@ -238,8 +248,9 @@ def _watch_worlds(recorder: Recorder) -> None:
     @around(c10d, "destroy_process_group")
     def leave(original: Any, group: dist.ProcessGroup | None = None) -> Any:
         if dist.is_initialized() and group in (None, dist.group.WORLD):
-            recorder.world = f"world {next(worlds)}: "
-            if sys.exception() is None:  # otherwise that error is the news, and is on its way
+            recorder.group_prefix = f"world {next(worlds)}: "
+            # Otherwise the exception is the cause, and will be reported.
+            if sys.exception() is None:
                 recorder.emit("left")
         return original(group)
 
@@ -252,7 +263,7 @@ def _watch_tensors(recorder: Recorder) -> None:
     def read(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if recorder.buffers.claims and type(tensor) in (torch.Tensor, torch.nn.Parameter):
             with without_dispatch_modes():
-                recorder.guard(tensor, writing=False)
+                recorder.buffers.check(tensor, writing=False)
         return original(tensor, *args, **kwargs)
 
     for name in "tolist", "numpy", "__repr__":  # they read values without an operator
@@ -264,16 +275,16 @@ def _watch_tensors(recorder: Recorder) -> None:
             recorder.memory.see(storage)
         return result
 
-    if recorder.duties.memory:
+    if recorder.options.memory:
         around(torch.UntypedStorage, "resize_")(resize)
 
 
-def _give_way(recorder: Recorder) -> None:
-    """To torch's profiler, and to the capture of a CUDA graph."""
+def _watch_profiler_and_graphs(recorder: Recorder) -> None:
+    """Keep the recorder out of torch's profiles and of CUDA graph captures."""
 
     def set_profiling(is_on: bool) -> None:
-        discreet.profiling = is_on
-        recorder.inspector.turn_as_needed()
+        patching.profiling = is_on
+        recorder.inspector.update_enabled()
 
     on_profiling(set_profiling)
 

@@ -1,7 +1,7 @@
-"""Looking at a rank's ordinary operators: the memory that they take, and the buffers they touch.
+"""A dispatch mode that measures a rank's memory, and checks which buffers its operators use.
 
-That needs a dispatch mode, which costs each operator some microseconds and doubles it in a
-profile. So it is on only while memory is measured, or while something is under suspicion.
+A dispatch mode adds microseconds to each operator, and makes it appear twice in a profile. So the
+mode is on only while memory is measured, or while there are buffers or gathers to check.
 """
 
 import sys
@@ -9,7 +9,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,46 +23,51 @@ from shardlab.torch_private import (
     operator_kernel,
     operator_name,
 )
-from shardlab.trace import discreet
-from shardlab.trace.buffers import uses
-
-if TYPE_CHECKING:
-    from shardlab.trace.recorder import Recorder
+from shardlab.trace import patching
+from shardlab.trace.buffers import Buffers, used_arguments
+from shardlab.trace.detached_gathers import DetachedGathers
+from shardlab.trace.memory import MemoryMeter
+from shardlab.trace.rank_state import RecorderOptions
 
 
 class Inspector(DispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, recorder: "Recorder") -> None:
+    def __init__(
+        self,
+        options: RecorderOptions,
+        memory: MemoryMeter,
+        buffers: Buffers,
+        gathers: DetachedGathers,
+    ) -> None:
         super().__init__()
-        self.recorder = recorder
+        self.options, self.memory, self.buffers, self.gathers = options, memory, buffers, gathers
         self.is_on = False
         self._operators: dict[int, tuple[Callable[..., Any], bool, Any]] = {}  # by their ids
 
     def ignore_compile_internals(self) -> bool:  # type: ignore[override]
-        """Where memory is measured, torch.compile leaves code as it is, so that all is seen."""
-        return not self.recorder.duties.memory
+        """While memory is measured, torch.compile is off, so that we see every operator."""
+        return not self.options.memory
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # let DTensor unwrap itself; we see what it does underneath
-        kernel, computes, _ = self._operators.get(id(func)) or self._learn(func)
+        kernel, computes, _ = self._operators.get(id(func)) or self._classify(func)
         if not computes:
             return kernel(*args, **kwargs) if kwargs else kernel(*args)
-        recorder = self.recorder
-        if recorder.buffers.claims:
-            for tensor, writing in uses(func, args, kwargs or {}):
-                recorder.guard(tensor, writing)
+        if self.buffers.claims:
+            for tensor, writing in used_arguments(func, args, kwargs or {}):
+                self.buffers.check(tensor, writing)
         result = kernel(*args, **kwargs) if kwargs else kernel(*args)
-        if recorder.gathers.cut:
-            recorder.gathers.follow(func, args, kwargs or {}, result)
-        if recorder.duties.memory:
+        if self.gathers.tainted:
+            self.gathers.follow(func, args, kwargs or {}, result)
+        if self.options.memory:
             for out in result if isinstance(result, (tuple, list)) else (result,):
                 if type(out) is Tensor and not out.is_meta and out.layout is torch.strided:
-                    recorder.memory.see(out.untyped_storage())
+                    self.memory.see(out.untyped_storage())
         return result
 
-    def _learn(self, operator: Any) -> tuple[Callable[..., Any], bool, Any]:
+    def _classify(self, operator: Any) -> tuple[Callable[..., Any], bool, Any]:
         if operator.namespace == "higher_order":
             known = operator, False, operator
         else:
@@ -73,28 +78,27 @@ class Inspector(DispatchMode):
         self._operators[id(operator)] = known
         return known
 
-    def aside(self) -> AbstractContextManager:
-        """For a stretch that has nothing to show it. Other modes are left as they are."""
+    def paused(self) -> AbstractContextManager:
+        """Turn the mode off inside a `with` block, unless other dispatch modes are active."""
         is_alone = self.is_on and dispatch_modes() == [self]
         return WithoutTopMode() if is_alone else nullcontext()
 
-    def turn(self, on: bool) -> None:
+    def set_enabled(self, on: bool) -> None:
         if on != self.is_on:
             self.is_on = on
             self.__enter__() if on else self.__exit__(None, None, None)
 
-    def turn_as_needed(self) -> None:
-        """Where that is safe. If it is not, a later call will do it."""
-        recorder = self.recorder
-        needed = recorder.duties.memory or bool(recorder.buffers.claims or recorder.gathers.cut)
-        if discreet.profiling and recorder.duties.advice:
+    def update_enabled(self) -> None:
+        """Turn the mode on or off as needed. If that is not safe now, a later call does it."""
+        needed = self.options.memory or bool(self.buffers.claims or self.gathers.tainted)
+        if patching.profiling and self.options.warnings_on:
             needed = False
-        if needed != self.is_on and dispatch_modes() == [self] * self.is_on and _will_last():
-            self.turn(needed)
+        if needed != self.is_on and dispatch_modes() == [self] * self.is_on and _can_change_modes():
+            self.set_enabled(needed)
 
 
-def _will_last() -> bool:
-    """False wherever torch is going to put the dispatcher's state back as it found it."""
+def _can_change_modes() -> bool:
+    """Return False where torch would later restore the dispatcher's previous state."""
     if threading.current_thread() is not threading.main_thread():
         return False
     names = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))

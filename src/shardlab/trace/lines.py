@@ -1,4 +1,4 @@
-"""Finding the learner's own line among the frames of torch and of our plumbing."""
+"""Find the user's own lines in a stack, skipping the frames of libraries and of our tools."""
 
 import linecache
 import os
@@ -13,13 +13,13 @@ from types import FrameType
 from shardlab.trace.record import Line
 
 CELL_NAMES: dict[str, str] = {}  # the file name that a cell was compiled under -> "cell 7"
-OWN_FOLDERS: list[str] = []  # the user's code, even though it is installed as a library is
+OWN_FOLDERS: list[str] = []  # the user's code, even if it is in site-packages
 UNKNOWN = Line("", "")
-MAX_CALLERS = 4  # the outermost are kept, since an answer's own line is among them
+MAX_CALLERS = 4  # the outermost are kept, since the user's entry point is among them
 
 _RANKS = Path(__file__).parent.with_name("ranks")
 _LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), "<frozen", "<eval_with")
-_PLUMBING = (
+_HIDDEN_MODULES = (
     *(
         f"shardlab.{name}"
         for name in ("trace", "ranks", "emulator", "notebook.magic", "torch_private")
@@ -27,7 +27,7 @@ _PLUMBING = (
     "shardgrade",
     "torch.",
 )
-_LESSON_MATERIAL = tuple(
+_TEXTBOOK_MODULES = tuple(
     f"shardlab.{package}"
     for package in ("model", "data", "parallel", "train", "planner", "emulator.training")
 )
@@ -35,10 +35,10 @@ _LESSON_MATERIAL = tuple(
 
 @cache
 def _is_shown(module: str, file: str) -> bool:
-    if file in CELL_NAMES or module.startswith(_LESSON_MATERIAL):
+    if file in CELL_NAMES or module.startswith(_TEXTBOOK_MODULES):
         return True
     is_launcher = Path(file).parent == _RANKS  # by file: a spawned rank's module is `__main__`
-    if is_launcher or module.startswith(_PLUMBING):
+    if is_launcher or module.startswith(_HIDDEN_MODULES):
         return False
     return file.startswith(tuple(OWN_FOLDERS)) or not (
         file.startswith(_LIBRARIES) or is_installed(file)
@@ -63,18 +63,18 @@ def shown(frames: Iterable[tuple[FrameType, int]]) -> Iterable[Line]:
 
 
 def current(frame: FrameType | None) -> Line:
-    """The innermost line, from `frame` outwards, that the learner wrote or is meant to read."""
+    """Return the innermost line of the user's code or the textbook, from `frame` outwards."""
     return next(iter(shown(traceback.walk_stack(frame))), UNKNOWN)
 
 
 def stack(frame: FrameType | None) -> list[Line]:
-    """The `current` line, maybe in a helper of ours, then the user's lines that led there."""
+    """Return the `current` line, followed by the user's lines that called it."""
     return stack_of(traceback.walk_stack(frame))
 
 
 def stack_of(frames: Iterator[tuple[FrameType, int]]) -> list[Line]:
     found = [*islice(shown(frames), 1)]
-    users = (pair for pair in frames if not module_of(pair[0]).startswith(_LESSON_MATERIAL))
+    users = (pair for pair in frames if not module_of(pair[0]).startswith(_TEXTBOOK_MODULES))
     callers = [line for line in dict.fromkeys(shown(users)) if line not in found]
     return found + callers[-MAX_CALLERS:]
 

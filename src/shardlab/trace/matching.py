@@ -1,8 +1,8 @@
-"""Pairing calls as a backend does, and finding the ranks that can never go on.
+"""Match calls as a backend does, and find the ranks that can never continue.
 
-The ranks' steps are played here in logical order: a rank passes a wait only when the calls that
-it needs have been made. So the verdict depends on the program alone, and never on its timing.
-Nothing is kept of a call once it has met its other halves.
+The ranks' steps are replayed in logical order: a rank passes a wait only when the calls that it
+needs have been made. So the result depends only on the program, and never on timing. A call is
+forgotten once it has been matched.
 """
 
 from collections import Counter, defaultdict, deque
@@ -19,11 +19,11 @@ class Wait:
     thread: str = ""
     start: float | None = None  # on a GPU, known only once the stream has got there
     end: float | None = None
-    heard: float | None = None  # on NCCL: when the referee learned that it had really begun
-    excused: bool = False  # NCCL let the rank pass, which it may do for a small message
+    observed_at: float | None = None  # on NCCL: when the referee learned that the wait had begun
+    was_released: bool = False  # NCCL let the rank pass, which it may do for a small message
 
 
-LEAVES: Literal["leaves"] = "leaves"  # the rank destroys the default group
+LEAVES_WORLD: Literal["leaves"] = "leaves"  # the rank destroys the default group
 Step = Call | Wait | Literal["leaves"] | None  # None: the rank returns
 
 
@@ -33,28 +33,29 @@ class Matching:
         self.steps: list[deque[Step]] = [deque() for _ in range(ranks)]
         self.returned: set[int] = set()
         self.left: set[int] = set()
-        self.met: list[tuple[Call, ...]] = []  # for the owner to take away
+        self.matched: list[tuple[Call, ...]] = []  # the caller reads and clears this list
         self.disagreement: tuple[Call, Call] | None = None  # the first found
-        self._disputed: tuple[str, int] | None = None  # its meeting, if it is of collectives
-        self._unmatched: dict[tuple[object, ...], deque[Call]] = {}
-        self._lonely: set[Call] = set()  # the messages among those
-        self._made: Counter[tuple[str, int]] = Counter()  # collectives, by group and rank
-        self._turns: dict[Call, int] = {}  # of collectives that are still to be played
-        self._meetings: dict[tuple[str, int], dict[int, Call]] = defaultdict(dict)
+        # The group and sequence number of that collective.
+        self._mismatched_key: tuple[str, int] | None = None
+        self._unmatched_by_channel: dict[tuple[object, ...], deque[Call]] = {}
+        self._unmatched_messages: set[Call] = set()
+        self._counts: Counter[tuple[str, int]] = Counter()  # collectives, by group and rank
+        self._sequence_numbers: dict[Call, int] = {}  # of the collectives that are not replayed yet
+        self._collectives: dict[tuple[str, int], dict[int, Call]] = defaultdict(dict)
         self._open: dict[Call, dict[int, Call]] = {}  # collectives that still lack a member
 
-    def add(self, call: Call, at_once: bool = False) -> None:
-        """Each rank's calls come in the order made. Another thread's are not behind its waits."""
+    def add(self, call: Call, immediately: bool = False) -> None:
+        """Add a rank's next call. A call from another thread skips the queue of steps."""
         if not call.is_message:
-            self._turns[call] = self._made[call.group, call.rank]
-            self._made[call.group, call.rank] += 1
-        if at_once:
+            self._sequence_numbers[call] = self._counts[call.group, call.rank]
+            self._counts[call.group, call.rank] += 1
+        if immediately:
             self._post(call)
         else:
             self.steps[call.rank].append(call)
 
     def advance(self) -> None:
-        """Play every step that can be played."""
+        """Replay steps until every rank is blocked or has none left."""
         moved = True
         while moved and not self.disagreement:
             moved = False
@@ -65,7 +66,7 @@ class Matching:
                         self.left.discard(rank)
                         self._post(step)
                     elif not isinstance(step, Wait):
-                        (self.left if step == LEAVES else self.returned).add(rank)
+                        (self.left if step == LEAVES_WORLD else self.returned).add(rank)
 
     def _post(self, call: Call) -> None:
         (self._post_message if call.is_message else self._post_collective)(call)
@@ -83,89 +84,97 @@ class Matching:
             own = self._key(call, "recv", peer, me)
             senders = call.members if peer is None else (peer,)
             wanted = [self._key(call, "send", sender, me) for sender in senders]
-        key = next((key for key in wanted if key in self._unmatched), None)
+        key = next((key for key in wanted if key in self._unmatched_by_channel), None)
         if key is None:
-            self._unmatched.setdefault(own, deque()).append(call)
-            self._lonely.add(call)
+            self._unmatched_by_channel.setdefault(own, deque()).append(call)
+            self._unmatched_messages.add(call)
             return
-        other = self._unmatched[key].popleft()
-        if not self._unmatched[key]:
-            del self._unmatched[key]
-        self._lonely.remove(other)
-        self.met.append((other, call))
+        other = self._unmatched_by_channel[key].popleft()
+        if not self._unmatched_by_channel[key]:
+            del self._unmatched_by_channel[key]
+        self._unmatched_messages.remove(other)
+        self.matched.append((other, call))
         # With a receive from any source, only the backend knows which message it took.
         if None not in (peer, other.peer) and difference(call, other):
             self.disagreement = self.disagreement or (other, call)
 
     def _post_collective(self, call: Call) -> None:
-        key = call.group, self._turns.pop(call)
-        meeting = self._meetings[key]
-        for other in meeting.values():
+        key = call.group, self._sequence_numbers.pop(call)
+        arrived = self._collectives[key]
+        for other in arrived.values():
             if not self.disagreement and difference(call, other):
-                self.disagreement, self._disputed = (other, call), key
+                self.disagreement, self._mismatched_key = (other, call), key
             if not call.splits:
                 break  # the others agree with this one
-        meeting[call.rank] = call
-        self._open[call] = meeting
-        if len(meeting) >= len(call.members) and all(m in meeting for m in call.members):
-            for joined in meeting.values():
+        arrived[call.rank] = call
+        self._open[call] = arrived
+        if len(arrived) >= len(call.members) and all(m in arrived for m in call.members):
+            for joined in arrived.values():
                 self._open.pop(joined, None)
-            # Ranks outside a new group may yet come to its making.
-            if call.kind != "new_group" and key != self._disputed:
-                self.met.append(tuple(self._meetings.pop(key).values()))
+            # Non-members also call new_group, and may arrive later.
+            if call.kind != "new_group" and key != self._mismatched_key:
+                self.matched.append(tuple(self._collectives.pop(key).values()))
 
-    def absent(self, call: Call) -> list[int]:
-        """The ranks whose calls this one still needs."""
+    def missing_ranks(self, call: Call) -> list[int]:
+        """Return the ranks that have not yet made their matching call."""
         if not call.is_message:
-            meeting = self._open.get(call)
-            return [] if meeting is None else [m for m in call.members if m not in meeting]
-        if call not in self._lonely:
+            arrived = self._open.get(call)
+            return [] if arrived is None else [m for m in call.members if m not in arrived]
+        if call not in self._unmatched_messages:
             return []
         return [m for m in call.members if m != call.rank] if call.peer is None else [call.peer]
 
-    def disputants(self) -> list[Call]:
-        """Every rank's call at the collective that is in dispute, played or not."""
-        if self._disputed is None:
+    def mismatched_calls(self) -> list[Call]:
+        """Return every rank's call at the mismatched collective, replayed or not."""
+        if self._mismatched_key is None:
             return []
-        later = [call for call, turn in self._turns.items() if (call.group, turn) == self._disputed]
-        return [*self._meetings[self._disputed].values(), *later]
+        later = [
+            call
+            for call, number in self._sequence_numbers.items()
+            if (call.group, number) == self._mismatched_key
+        ]
+        return [*self._collectives[self._mismatched_key].values(), *later]
 
     def wait_of(self, rank: int) -> Wait | None:
         step = self.steps[rank][0] if self.steps[rank] else None
-        return step if isinstance(step, Wait) and not step.excused else None
+        return step if isinstance(step, Wait) and not step.was_released else None
 
     def waits_for(self, rank: int) -> list[Call]:
-        """The unanswered calls that hold this rank."""
+        """Return the unmatched calls that block this rank."""
         wait = self.wait_of(rank)
-        return [c for c in wait.calls if c in self._open or c in self._lonely] if wait else []
+        return (
+            [c for c in wait.calls if c in self._open or c in self._unmatched_messages]
+            if wait
+            else []
+        )
 
-    def gone(self, call: Call) -> list[int]:
-        """The ranks that have finished without this call's other half, if that dooms it."""
-        absent = self.absent(call)
+    def finished_without(self, call: Call) -> list[int]:
+        """Return the ranks that ended without matching this call, if it can never finish."""
+        missing = self.missing_ranks(call)
         left = () if call.kind == "init_process_group" else self.left
-        gone = [rank for rank in absent if rank in self.returned or rank in left]
-        return gone if call.kind != "recv" or gone == absent else []
+        gone = [rank for rank in missing if rank in self.returned or rank in left]
+        return gone if call.kind != "recv" or gone == missing else []
 
     def stuck(self) -> dict[int, list[Call]]:
-        """The ranks that no running rank can ever release, with the calls that hold them."""
-        held = {r: calls for r in range(len(self.steps)) if (calls := self.waits_for(r))}
+        """Return the ranks that no running rank can ever unblock, with their blocking calls."""
+        blocked = {r: calls for r in range(len(self.steps)) if (calls := self.waits_for(r))}
 
         def may_complete(call: Call) -> bool:
-            alive = [r not in held and r not in self.returned for r in self.absent(call)]
+            alive = [r not in blocked and r not in self.returned for r in self.missing_ranks(call)]
             return any(alive) if call.kind == "recv" else all(alive)
 
-        while freed := [rank for rank, calls in held.items() if all(map(may_complete, calls))]:
+        while freed := [rank for rank, calls in blocked.items() if all(map(may_complete, calls))]:
             for rank in freed:
-                del held[rank]
-        return {r: [c for c in calls if not may_complete(c)] for r, calls in held.items()}
+                del blocked[rank]
+        return {r: [c for c in calls if not may_complete(c)] for r, calls in blocked.items()}
 
-    def unanswered(self) -> list[Call]:
-        """Every call that lacks its other half, whether or not a rank waits for it."""
-        return [*self._open, *self._lonely]
+    def unmatched(self) -> list[Call]:
+        """Return every unmatched call, whether or not a rank waits for it."""
+        return [*self._open, *self._unmatched_messages]
 
 
 def difference(a: Call, b: Call) -> str | None:
-    """The field in which two calls that meet must agree, and do not."""
+    """Return the first field in which two matched calls must agree but differ, if any."""
     if a.is_message:
         fields = ["dtype", "numel"]
     elif a.kind == b.kind == "all_to_all" and a.splits and b.splits and a.dtype == b.dtype:

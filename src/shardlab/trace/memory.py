@@ -1,4 +1,4 @@
-"""The bytes of tensor storage that are alive on a rank."""
+"""Count the bytes of tensor storage that are alive on a rank."""
 
 import time
 import weakref

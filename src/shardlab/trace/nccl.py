@@ -1,40 +1,30 @@
-"""Replaying a run under NCCL's stricter rules. docs/referee.md lists them.
+"""Replay a run under NCCL's rules, which are stricter than gloo's (see docs/referee.md).
 
-The model is the least that NCCL promises: each rank has one queue, nothing is buffered, and a
-call or batch starts only when the one before it has finished.
+We assume only what NCCL guarantees: each rank has one queue, nothing is buffered, and a call or
+batch starts only when the previous one has finished.
 """
 
 from dataclasses import replace
 
-from shardlab.trace.diagnosis import EVERY_GROUP, cycle_of, describe, positions, table
+from shardlab.trace.diagnosis import EVERY_GROUP, describe, positions, table, wait_cycle
 from shardlab.trace.matching import Matching, Wait
 from shardlab.trace.record import Call
 
-PLAY_AFTER = 4_000  # calls, so that a short run is replayed only once it is over
-MAX_BACKLOG = 100_000  # steps behind a call whose other half is yet to come
-
-
-def replay(calls: list[list[Call]], partners: dict[Call, Call], indexed: list[Call]) -> list[str]:
-    """One warning for each rule broken. `partners` is how gloo paired the messages."""
-    whole = Replay(len(calls))
-    for call in (call for row in calls for call in row):
-        call.partner = partners.get(call)
-        whole.add(call)
-    for call in indexed:
-        whole.indexed(call)
-    return whole.warnings()
+REPLAY_AFTER = 4_000  # calls, so that a short run is replayed only once it is over
+MAX_BACKLOG = 100_000  # steps that may queue up behind an unmatched call
 
 
 class Replay:
-    """Takes each rank's calls in order, and keeps only those that it has yet to play."""
+    """Receives each rank's calls in order, and keeps only those that it has not replayed."""
 
     def __init__(self, ranks: int) -> None:
         self.ranks = ranks
         self._waiting: list[list[Call]] = [[] for _ in range(ranks)]
         self._count = 0
         self._queues = _Queues(ranks, connect=False), _Queues(ranks, connect=True)
-        self._latest: dict[tuple[str, int, int], Call] = {}  # receive, for each pair of ranks
-        self._broken: dict[str, str] = {}  # a warning for each rule that one call can break
+        # The last receive, by group, sender and receiver.
+        self._latest: dict[tuple[str, int, int], Call] = {}
+        self._violations: dict[str, str] = {}  # a warning for each rule that one call can break
         self._on_nccl = False
 
     def add(self, call: Call) -> None:
@@ -45,10 +35,10 @@ class Replay:
 
     def indexed(self, call: Call) -> None:
         why = "NCCL returns one handle for a whole batch. Wait on the handles in a loop."
-        self._break([call], "has no handle of its own", why)
+        self._report_violation([call], "has no handle of its own", why)
 
     def keep_up(self) -> None:
-        if self._count >= PLAY_AFTER:
+        if self._count >= REPLAY_AFTER:
             self._play(is_over=False)
 
     def _play(self, is_over: bool) -> None:
@@ -68,48 +58,52 @@ class Replay:
 
     def _check(self, receive: Call, send: Call) -> None:
         if receive.peer is None:
-            self._break([receive], "fails", "NCCL cannot receive from any source: name src.")
+            self._report_violation(
+                [receive], "fails", "NCCL cannot receive from any source: name src."
+            )
         channel = receive.group, send.rank, receive.rank
         before, self._latest[channel] = self._latest.get(channel), receive
         if before and before.partner and before.partner.index > send.index:
             why = "NCCL ignores tags: messages arrive in the order sent. Receive in that order."
-            self._break([before, send], "gets the wrong message", why)
+            self._report_violation([before, send], "gets the wrong message", why)
         if (receive.batch is None) != (send.batch is None):
             why = (
                 "One end is in a batch_isend_irecv and the other is not, so they may use different "
                 "communicators. Use the same form at both ends; a batch of one is fine."
             )
-            self._break([receive, send], "may never be matched with its send", why)
+            self._report_violation([receive, send], "may never be matched with its send", why)
 
-    def _break(self, calls: list[Call], did: str, why: str) -> None:
-        if did not in self._broken:
+    def _report_violation(self, calls: list[Call], effect: str, why: str) -> None:
+        if effect not in self._violations:
             who = f"rank {calls[0].rank}'s {describe(calls[0], self.ranks)}"
             rows = table((call.rank, call.line) for call in calls)
-            self._broken[did] = f"On NCCL, {who} {did}.\n{rows}\n{why}"
+            self._violations[effect] = f"On NCCL, {who} {effect}.\n{rows}\n{why}"
 
     def hang_now(self) -> str | None:
-        """For a run on NCCL that has come to a stop: why, if calls in an unsafe order are open."""
+        """Explain why a run on NCCL has stalled, if its open calls are in an unsafe order."""
         self._play(is_over=False)
-        held = self._queues[0].held
-        if held and all(call.end is None for call in held):
-            return f"The GPUs are blocked in calls that cannot finish.{_explain(held, self.ranks)}"
+        blocked = self._queues[0].blocked
+        if blocked and all(call.end is None for call in blocked):
+            return (
+                f"The GPUs are blocked in calls that cannot finish.{_explain(blocked, self.ranks)}"
+            )
         return None
 
     def warnings(self) -> list[str]:
-        """For a run that has finished."""
+        """Return one warning for each rule that the finished run broke."""
         self._play(is_over=True)
         for queues in self._queues:
             queues.finish()
         ran = "finished, but may hang" if self._on_nccl else "finished on gloo, but may hang"
         in_order, connecting = self._queues
-        warnings = list(self._broken.values())
-        if in_order.held and "fails" not in self._broken:
-            warnings.append(f"This {ran} on NCCL.{_explain(in_order.held, self.ranks)}")
-        if connecting.held and not warnings:  # any other fault would trip this too
-            warnings.append(f"This {ran} on NCCL.{_explain(connecting.held, self.ranks, True)}")
-        if in_order.gave_up:
+        warnings = list(self._violations.values())
+        if in_order.blocked and "fails" not in self._violations:
+            warnings.append(f"This {ran} on NCCL.{_explain(in_order.blocked, self.ranks)}")
+        if connecting.blocked and not warnings:  # any other fault would trip this too
+            warnings.append(f"This {ran} on NCCL.{_explain(connecting.blocked, self.ranks, True)}")
+        if in_order.is_abandoned:
             warnings.append(
-                f"A call stayed unanswered for {MAX_BACKLOG:,} others, so from there on the order "
+                f"A call stayed unmatched for {MAX_BACKLOG:,} others, so from there on the order "
                 "of calls was not checked against NCCL's rules."
             )
         return warnings
@@ -120,13 +114,13 @@ class _Queues:
 
     def __init__(self, ranks: int, connect: bool) -> None:
         self.connect = connect
-        self.held: list[Call] = []  # the first calls found that wait for each other
-        self.gave_up = False
+        self.blocked: list[Call] = []  # the first calls found that wait for each other
+        self.is_abandoned = False
         self._matching: Matching | None = Matching(ranks, tags=False)
         self._connected: set[tuple[int, str]] = set()
 
     def add(self, calls: list[Call]) -> None:
-        """The next calls of one rank."""
+        """Append the next calls of one rank."""
         matching = self._matching
         if matching is None:
             return
@@ -137,7 +131,7 @@ class _Queues:
                 call = replace(call, members=tuple(range(len(matching.steps))))
             elif self.connect and (call.batch is not None or not call.is_message):
                 self._set_up(matching, call)
-            matching.add(call, at_once=bool(call.thread))
+            matching.add(call, immediately=bool(call.thread))
             if not call.thread:
                 unit.append(call)
             if unit and (following is None or call.batch is None or following.batch != call.batch):
@@ -147,10 +141,10 @@ class _Queues:
     def _set_up(self, matching: Matching, call: Call) -> None:
         if (call.rank, call.group) not in self._connected:
             self._connected.add((call.rank, call.group))
-            meeting = Call(call.rank, -1, "set-up", call.group, call.members, call.line, 0)
-            matching.add(meeting, at_once=bool(call.thread))
+            set_up = Call(call.rank, -1, "set-up", call.group, call.members, call.line, 0)
+            matching.add(set_up, immediately=bool(call.thread))
             if not call.thread:
-                matching.steps[call.rank].append(Wait([meeting], call.line))
+                matching.steps[call.rank].append(Wait([set_up], call.line))
 
     def finish(self) -> None:
         for steps in self._matching.steps if self._matching else ():
@@ -162,16 +156,16 @@ class _Queues:
         if matching is None:
             return
         matching.advance()
-        matching.met.clear()
+        matching.matched.clear()
         if not matching.disagreement and (stuck := matching.stuck()):  # swapped tags are reported
-            self.held = cycle_of(matching, stuck) or [waits[0] for waits in stuck.values()]
-        self.gave_up = sum(map(len, matching.steps)) > MAX_BACKLOG and not self.held
-        if self.held or self.gave_up or matching.disagreement:
+            self.blocked = wait_cycle(matching, stuck)
+        self.is_abandoned = sum(map(len, matching.steps)) > MAX_BACKLOG and not self.blocked
+        if self.blocked or self.is_abandoned or matching.disagreement:
             self._matching = None
 
 
-def _explain(held: list[Call], world: int, connect: bool = False) -> str:
-    kinds = {call.kind for call in held}
+def _explain(blocked: list[Call], world_size: int, connect: bool = False) -> str:
+    kinds = {call.kind for call in blocked}
     if connect:
         why = (
             "When a batch is the first call on a group, every rank of the group must take part. "
@@ -190,6 +184,6 @@ def _explain(held: list[Call], world: int, connect: bool = False) -> str:
             "NCCL runs a rank's calls one after another, even asynchronous ones. All ranks must "
             "make their collectives, sends and receives in one consistent order, across all groups."
         )
-    rows = table((call.rank, call.line) for call in held)
-    where = "" if "new_group" in kinds else " " + positions(held, world)
+    rows = table((call.rank, call.line) for call in blocked)
+    where = "" if "new_group" in kinds else " " + positions(blocked, world_size)
     return f"{where}\n{rows}\n{why}"

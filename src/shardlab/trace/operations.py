@@ -1,4 +1,4 @@
-"""Reading torch's `c10d` operators: what kind of call each is, what it touches, what it sends."""
+"""Decode torch's `c10d` operators: the kind of call, its tensors, and the bytes that it sends."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -61,7 +61,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 class _Group(NamedTuple):
     name: str
     members: list[int]
-    me: int  # this rank's place among them
+    me: int  # this rank's index in the group
     backend: str
 
 
@@ -80,7 +80,7 @@ def _describe(group: dist.ProcessGroup) -> _Group | None:
 
 
 def read(operator: Any, args: tuple[Any, ...]) -> Operation | None:
-    """None for what moves no data between real ranks."""
+    """Decode one call of an operator. Return None if it moves no data between real ranks."""
     name = operator_name(operator)
     if name not in OPERATORS:
         return None
@@ -97,7 +97,7 @@ def read(operator: Any, args: tuple[Any, ...]) -> Operation | None:
         writes = []
 
     own = writes if kind in ("recv", "scatter") else reads
-    # NCCL can all-gather pieces of unequal sizes, so ranks need agree only on the whole.
+    # NCCL can all-gather shards of unequal sizes, so only the total size has to match.
     numel = sum([tensor.numel() for tensor in (writes if kind == "all_gather" else own)])
     if kind in ("gather", "scatter"):
         numel *= len(members)
@@ -134,29 +134,29 @@ def _splits(tensors: list[Tensor], rows: list[int] | None, ranks: int) -> list[i
     return [n * tensor.shape[1:].numel() for n in rows] or [tensor.numel() // ranks] * ranks
 
 
-def _bytes_sent(kind: str, whole: int, ranks: int, me: int, root: int | None) -> int:
-    """What a ring sends. gloo's own algorithms send more for some, but NCCL's are the lesson."""
-    all_but_mine = whole * (ranks - 1) // ranks
+def _bytes_sent(kind: str, full_bytes: int, ranks: int, me: int, root: int | None) -> int:
+    """Return what this rank sends in a ring algorithm, as NCCL uses. gloo may send more."""
+    other_shards = full_bytes * (ranks - 1) // ranks
     match kind:
         case "send":
-            return whole
+            return full_bytes
         case "all_reduce":
-            return 2 * whole * (ranks - 1) // ranks
+            return 2 * full_bytes * (ranks - 1) // ranks
         case "all_gather" | "reduce_scatter":
-            return all_but_mine
+            return other_shards
         case "broadcast":  # passed along the ring from the root, as far as the rank before it
-            return 0 if (me + 1) % ranks == root else whole
+            return 0 if (me + 1) % ranks == root else full_bytes
         case "reduce":
-            return 0 if me == root else whole
+            return 0 if me == root else full_bytes
         case "gather":
-            return 0 if me == root else whole // ranks
+            return 0 if me == root else full_bytes // ranks
         case "scatter":
-            return all_but_mine if me == root else 0
+            return other_shards if me == root else 0
     return 0
 
 
 def is_one_block(tensor: Tensor) -> bool:
-    """Whether NCCL's collectives take it."""
+    """Return whether the tensor is dense enough for NCCL's collectives."""
     if tensor.layout != torch.strided or tensor.is_contiguous():
         return True
     layouts = torch.channels_last, torch.channels_last_3d
@@ -164,7 +164,7 @@ def is_one_block(tensor: Tensor) -> bool:
 
 
 def has_gaps(tensor: Tensor) -> bool:
-    """As a column has. A transpose has none."""
+    """Return whether the elements have gaps in memory. A column has, a transpose has not."""
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
     return not tensor.permute(order).is_contiguous()
 
@@ -174,10 +174,10 @@ _borrowed: dict[object, Tensor] = {}  # a run's buffers come back to the same ad
 
 
 def borrow(value: Any) -> Any:
-    """An operator's arguments, with the same memory in tensors that do not own it.
+    """Replace the tensors in `value` by tensors that use the same memory but do not own it.
 
-    gloo's threads let go of a collective's tensors some time after `wait()` returns. If they held
-    the real ones, measured memory, and so marks, would depend on how busy the machine is.
+    gloo's threads release a collective's tensors some time after `wait()` returns. If they held the
+    real tensors, the measured memory would depend on how busy the machine is.
     """
     if isinstance(value, (list, tuple)):
         return type(value)(map(borrow, value))

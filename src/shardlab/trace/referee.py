@@ -1,7 +1,7 @@
-"""The referee: follows the ranks' events, and says when the run cannot end well.
+"""The referee: it receives the ranks' events, and detects mistakes and hangs.
 
-However long the run, it holds the calls that are under way, a few before those, and the trace of
-the first `MAX_RECORDS`.
+Its memory is bounded however long the run is. It keeps the calls in flight, some recent calls, and
+the first `MAX_RECORDS` records for the trace.
 """
 
 import time
@@ -9,33 +9,34 @@ from collections import Counter
 from typing import Any
 
 from shardlab.trace import diagnosis
-from shardlab.trace.doubts import Doubts
-from shardlab.trace.matching import LEAVES, Matching, Wait
+from shardlab.trace.matching import LEAVES_WORLD, Matching, Wait
 from shardlab.trace.memory import MAX_SAMPLES
 from shardlab.trace.nccl import Replay
-from shardlab.trace.record import Call, Line, Span, Trace
+from shardlab.trace.record import Call, Line, Span
 from shardlab.trace.stopwatch import Stopwatch
+from shardlab.trace.trace import Trace
+from shardlab.trace.warning_log import WarningLog
 
 MAX_RECORDS = 100_000  # calls and spans in a trace, of all ranks together: about 60 MB
 RECENT = 1_000  # calls of each rank that later events can still refer to
 STOPPED = "The referee stopped"
 # NCCL buffers small messages, so a cycle of waits there is a hang only once it has lasted.
-NCCL_PATIENCE = 0.5  # seconds
-MATCHED_PATIENCE = 10.0  # for calls that have met, and might just be slow
+NCCL_HANG_SECONDS = 0.5  # seconds
+MATCHED_HANG_SECONDS = 10.0  # for matched calls, which might only be slow
 # Faults that may do no harm, and so do not end a run that is not `strict`.
 HARMLESS = ("dropped", "unfinished", "waited twice", "permuted")
 
 
 class Referee:
-    def __init__(self, ranks: int, judging: bool, strict: bool = True) -> None:
-        """Without `judging` it only keeps the record."""
-        self.ranks, self.judging, self.strict = ranks, judging, strict
+    def __init__(self, ranks: int, is_checking: bool, strict: bool = True) -> None:
+        """Without `is_checking`, the referee only records the trace."""
+        self.ranks, self.is_checking, self.strict = ranks, is_checking, strict
         self.stopped = ""  # why, if it can no longer follow the run
         self.trace_is_cut = False
         self.matching = Matching(ranks)
         self.stopwatch = Stopwatch(ranks)
         self.faults: dict[int, tuple[str, str]] = {}  # each rank's first: its name and its text
-        self.doubts = Doubts(ranks)
+        self.warning_log = WarningLog(ranks)
         self._replay = Replay(ranks)
         self._recent: list[dict[int, Call]] = [{} for _ in range(ranks)]  # by index
         self._counts: Counter[int] = Counter()
@@ -49,7 +50,7 @@ class Referee:
         self._records = 0
         self._origin: float | None = None
 
-    def see(self, rank: int, event: list[Any]) -> None:
+    def handle(self, rank: int, event: list[Any]) -> None:
         if self.stopped and event[0] != "memory":
             return
         recent, waits, steps = self._recent[rank], self._waits[rank], self.matching.steps[rank]
@@ -62,17 +63,18 @@ class Referee:
                     self._reach(waits[number], start)
             case ["done", number, end, finished]:
                 self._done(rank, waits.pop(number), end, finished)
-            # On NCCL, the GPU's times follow the host's news, and the host itself may be held.
+            # On NCCL, GPU timestamps arrive later than the host's events, and NCCL may block the
+            # host itself ("held") until the other ranks connect ("freed").
             case ["began", index, start] if index in recent:
                 recent[index].start = self._since_start(start)
             case ["reached", number, start]:
                 self._reach(waits[number], start)
-                waits[number].heard = time.monotonic()
+                waits[number].observed_at = time.monotonic()
             case ["held", number, indices]:
                 self._wait(rank, number, indices, None, "")
-                waits[number].heard = time.monotonic()
+                waits[number].observed_at = time.monotonic()
             case ["freed", number]:
-                waits.pop(number).excused = True
+                waits.pop(number).was_released = True
             case ["begin", start]:
                 self.stopwatch.begin(rank, self._since_start(start))
             case ["end", end]:
@@ -86,17 +88,17 @@ class Referee:
             case ["fault", name, index, line] if index in recent:
                 self._fault(name, recent[index], Line.innermost(line))
             case ["unreduced", how, line, parameters]:
-                self.doubts.unreduced(rank, how, Line.innermost(line), parameters)
+                self.warning_log.unreduced(rank, how, Line.innermost(line), parameters)
             case ["weights", model, step, sums, line]:
-                self.doubts.weights(rank, model, step, sums, Line.innermost(line))
+                self.warning_log.weights(rank, model, step, sums, Line.innermost(line))
             case ["indexed", index] if index in recent:
                 self._replay.indexed(recent[index])
             case ["left"]:
-                steps.append(LEAVES)
+                steps.append(LEAVES_WORLD)
             case ["return"]:
                 steps.append(None)
             case ["unseen", what]:
-                self.judging = False
+                self.is_checking = False
                 self.stopped = f"{STOPPED} when rank {rank} {what}, and saw nothing after that."
 
     def _call(self, rank: int, fields: dict[str, Any], line: Line, start: float) -> None:
@@ -114,8 +116,8 @@ class Referee:
         if not call.makes_a_group and self._has_room():
             self._calls[rank].append(call)
         if not call.is_message:
-            self.doubts.made(call)
-        self.matching.add(call, at_once=bool(call.thread))
+            self.warning_log.on_collective(call)
+        self.matching.add(call, immediately=bool(call.thread))
         self._replay.add(call)
 
     def _wait(self, rank: int, number: int, indices: list[int], line: Any, thread: str) -> None:
@@ -134,7 +136,7 @@ class Referee:
             call.waited = wait.start
 
     def _done(self, rank: int, wait: Wait, end: float, finished: list[float | None]) -> None:
-        wait.end, wait.excused = self._since_start(end), wait.heard is not None
+        wait.end, wait.was_released = self._since_start(end), wait.observed_at is not None
         for call, moment in zip(wait.calls, finished):
             call.end, call.finished = wait.end, moment and self._since_start(moment)
         if rank not in self._joined and wait.calls and wait.calls[0].kind == "init_process_group":
@@ -144,8 +146,8 @@ class Referee:
         self._joined.add(rank)
 
     def _fault(self, name: str, call: Call, line: Line) -> None:
-        if name == "cut" or (name in HARMLESS and not self.strict):
-            self.doubts.fault(name, call, line)
+        if name == "detached" or (name in HARMLESS and not self.strict):
+            self.warning_log.fault(name, call, line)
         elif call.rank not in self.faults:
             self.faults[call.rank] = name, diagnosis.fault(name, call, line, self.ranks)
 
@@ -159,97 +161,103 @@ class Referee:
         return time - self._origin
 
     def advance(self) -> None:
-        """Pair what has come."""
+        """Match the calls that have arrived."""
         matching = self.matching
         matching.advance()
-        for meeting in matching.met:
-            self.doubts.met(meeting)
-            first = meeting[0]
-            for call in meeting:
-                call.meeting = meeting
+        for calls in matching.matched:
+            self.warning_log.on_match(calls)
+            first = calls[0]
+            for call in calls:
+                call.meeting = calls
             if first.is_message:
-                first.partner, meeting[1].partner = meeting[1], first
-        matching.met.clear()
+                first.partner, calls[1].partner = calls[1], first
+        matching.matched.clear()
         self._replay.keep_up()
 
     def mistake(self) -> str | None:
-        """A call that is wrong in itself. It comes before the crash or hang that it may cause."""
+        """Describe a wrong call, if there is one. It may be the cause of a later crash or hang."""
         self.advance()
-        if not self.judging:
+        if not self.is_checking:
             return None
         if self.faults:
             return self.faults[min(self.faults)][1]
         pair = self.matching.disagreement
-        return pair and diagnosis.disagreement(*pair, self.ranks, self.matching.disputants())
+        return pair and diagnosis.disagreement(*pair, self.ranks, self.matching.mismatched_calls())
 
     def hang(self) -> str | None:
-        """Why some rank can never go on, whatever the main threads that still run may do."""
-        return self.abandonment() or self.deadlock()
+        """Describe why some rank can never continue, if that is the case."""
+        return self.abandoned_call() or self.deadlock()
 
-    def abandonment(self) -> str | None:
-        """A call that needs a rank that has finished."""
+    def abandoned_call(self) -> str | None:
+        """Describe a call that needs a rank that has already finished, if there is one."""
         matching = self.matching
-        if not self.judging or not (matching.returned or matching.left):
+        if not self.is_checking or not (matching.returned or matching.left):
             return None
-        doomed = [call for call in matching.unanswered() if matching.gone(call)]
-        if not self.strict:  # a call that nobody waits for holds nobody up
+        abandoned = [call for call in matching.unmatched() if matching.finished_without(call)]
+        if not self.strict:  # a call that nobody waits for blocks nobody
             awaited = {c for waits in self._waits for wait in waits.values() for c in wait.calls}
-            doomed = [call for call in doomed if call in awaited]
-        if not doomed:
+            abandoned = [call for call in abandoned if call in awaited]
+        if not abandoned:
             return None
-        call, *others = sorted(doomed, key=lambda call: (call.rank, call.index))
-        gone = matching.gone(call)
+        call, *others = sorted(abandoned, key=lambda call: (call.rank, call.index))
+        gone = matching.finished_without(call)
         ended = "returned" if self.strict else "exited"
         ended = ended if gone[0] in matching.returned else "called destroy_process_group"
         alike = [c for c in others if (c.kind, c.line) == (call.kind, call.line)]
         return diagnosis.abandoned(call, gone, set(self._groups), self.ranks, ended, alike)
 
     def deadlock(self) -> str | None:
-        """Ranks that wait for each other. Another thread of theirs may yet release them."""
-        if not self.judging:
+        """Describe ranks that wait for each other, if any. Another thread may still free them."""
+        if not self.is_checking:
             return None
         matching, stuck = self.matching, self.matching.stuck()
         if not stuck:
             return self._replay.hang_now() if self._gpus_have_stopped() else None
-        for call in diagnosis.cycle_of(matching, stuck) or [calls[0] for calls in stuck.values()]:
-            if call.on_nccl and not _has_lasted(matching.wait_of(call.rank), NCCL_PATIENCE):
+        for call in diagnosis.wait_cycle(matching, stuck):
+            if call.on_nccl and not _has_lasted(matching.wait_of(call.rank), NCCL_HANG_SECONDS):
                 return None
         return diagnosis.deadlock(matching, set(self._groups))
 
     def _gpus_have_stopped(self) -> bool:
-        """Whether two or more are in waits that every rank has already answered."""
+        """Return whether two or more GPUs are stuck in calls that are already matched."""
         oldest = [next(iter(waits.values())) for waits in self._waits if waits]
-        stopped = [w for w in oldest if w.start is not None and _has_lasted(w, MATCHED_PATIENCE)]
+        stopped = [
+            w for w in oldest if w.start is not None and _has_lasted(w, MATCHED_HANG_SECONDS)
+        ]
         return len(stopped) > 1 and not any(map(self.matching.waits_for, range(self.ranks)))
 
-    def held_threads(self, rank: int) -> set[str]:
-        """The names of a rank's other threads that wait for a rank that is stuck."""
+    def blocked_threads(self, rank: int) -> set[str]:
+        """Return the names of a rank's other threads that wait for a stuck rank."""
         stuck = self.matching.stuck().keys()
         return {
             wait.thread
             for wait in self._waits[rank].values()
-            if any(stuck & set(self.matching.absent(call)) for call in wait.calls)
+            if any(stuck & set(self.matching.missing_ranks(call)) for call in wait.calls)
         }
 
-    def awaited(self) -> dict[Call, list[int]]:
-        """The calls that are open, each with the ranks that have yet to make it."""
+    def unmatched_calls(self) -> dict[Call, list[int]]:
+        """Return the unmatched calls, each with the ranks that have not made it yet."""
         self.advance()
-        calls = sorted(self.matching.unanswered(), key=lambda call: (call.rank, call.index))
-        return {call: absent for call in calls if (absent := self.matching.absent(call))}
+        calls = sorted(self.matching.unmatched(), key=lambda call: (call.rank, call.index))
+        return {call: missing for call in calls if (missing := self.matching.missing_ranks(call))}
 
     def trace(self) -> Trace:
         self.advance()
         return Trace(self._calls, self._spans, self._memory, self._peaks)
 
     def warnings(self) -> list[str]:
-        """For a run that finished: what may be wrong, or may hang or go wrong on NCCL."""
+        """For a finished run, return likely bugs and the NCCL rules that it broke."""
         if self.stopped:
             return [self.stopped]
-        if not self.judging:
+        if not self.is_checking:
             return []
         self.advance()
-        return [*self.doubts.found.values(), *self._replay.warnings()]
+        return [*self.warning_log.found.values(), *self._replay.warnings()]
 
 
 def _has_lasted(wait: Wait | None, seconds: float) -> bool:
-    return wait is not None and wait.heard is not None and time.monotonic() - wait.heard > seconds
+    return (
+        wait is not None
+        and wait.observed_at is not None
+        and time.monotonic() - wait.observed_at > seconds
+    )

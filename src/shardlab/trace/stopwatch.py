@@ -1,22 +1,22 @@
-"""Where each rank's time went, added up as the run goes, so that a long one takes no more room."""
+"""Add up each rank's compute and waiting times as the run goes, in bounded memory."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from shardlab.trace.matching import Wait
 
-BACKLOG = 500  # waits of a rank that are left until the other ranks have surely told of theirs
+BACKLOG = 500  # a rank's last waits are kept until the other ranks have reported theirs
 Interval = tuple[float, float]
 
 
 @dataclass
 class RankTime:
-    """Seconds, from when the default group was ready until the rank had finished."""
+    """One rank's times in seconds, from the creation of the default group to its end."""
 
     total: float = 0.0
     waiting: float = 0.0
-    # Communication under way while the rank did something else. Where a backend does not say
-    # when a call ended, the first leaves it out, and the second counts it until a wait returned.
+    # Communication that overlapped with compute. If the backend does not report when a call ended,
+    # `hidden` omits the call, and `hidden_at_most` counts it until its wait returned.
     hidden: float = 0.0
     hidden_at_most: float = 0.0
     kept_waiting: float = 0.0  # what other ranks spent waiting for this one to make its call
@@ -41,7 +41,7 @@ class Stopwatch:
         self._times[rank].total = 0.0 if began is None else time - began
 
     def add(self, rank: int, wait: Wait) -> None:
-        """A wait that has ended."""
+        """Record a wait that has ended."""
         waits = self._waits[rank]
         waits.append(wait)
         if len(waits) >= 2 * BACKLOG:
@@ -55,32 +55,31 @@ class Stopwatch:
     def _settle(self, rank: int, count: int) -> None:
         waits, time = self._waits[rank][:count], self._times[rank]
         del self._waits[rank][:count]
-        held: list[Interval] = []
+        blocked: list[Interval] = []
         timed: list[Interval] = []
         bounded: list[Interval] = []
         for wait in waits:
             assert wait.start is not None and wait.end is not None
             parts = [part for call in wait.calls for part in call.meeting]
             if not wait.thread:
-                held.append((wait.start, wait.end))
+                blocked.append((wait.start, wait.end))
                 last = max(parts, key=lambda part: part.start, default=None)
                 if last and last.rank != rank and last.start > wait.start:
                     self._times[last.rank].kept_waiting += min(last.start, wait.end) - wait.start
             for call in wait.calls:
-                if call.meeting:  # nothing moves until all have come
+                if call.meeting:  # no data moves until all ranks have made the call
                     ready = max(self._settled_until[rank], *(part.start for part in call.meeting))
                     ends = [part.end for part in call.meeting if part.end is not None]
                     end = call.finished or (wait.end if wait.thread else None)
                     (timed if end else bounded).append((ready, end or min(ends, default=ready)))
-        waiting = _covered(held)
+        waiting = _union_length(blocked)
         time.waiting += waiting
-        time.hidden += _covered(held + timed) - waiting
-        time.hidden_at_most += _covered(held + timed + bounded) - waiting
-        self._settled_until[rank] = max([self._settled_until[rank], *(end for _, end in held)])
+        time.hidden += _union_length(blocked + timed) - waiting
+        time.hidden_at_most += _union_length(blocked + timed + bounded) - waiting
+        self._settled_until[rank] = max([self._settled_until[rank], *(end for _, end in blocked)])
 
 
-def _covered(intervals: Iterable[Interval]) -> float:
-    """The length of their union."""
+def _union_length(intervals: Iterable[Interval]) -> float:
     total, reached = 0.0, float("-inf")
     for start, end in sorted(intervals):
         if end > max(start, reached):
@@ -101,9 +100,13 @@ def table(times: Sequence[RankTime]) -> str:
             f"{seconds:.{digits}f}" for seconds in (time.compute, time.waiting, time.kept_waiting)
         )
         rows.append((str(rank), compute, waiting, hidden(time), kept))
+    return "\n".join(["Where the time went, in seconds:", *align(rows), _straggler(times)])
+
+
+def align(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Right-align the columns of a table. The tools must work without tabulate."""
     widths = [max(map(len, column)) for column in zip(*rows)]
-    lines = ["   ".join(cell.rjust(width) for cell, width in zip(row, widths)) for row in rows]
-    return "\n".join(["Where the time went, in seconds:", *lines, _straggler(times)])
+    return ["   ".join(cell.rjust(width) for cell, width in zip(row, widths)) for row in rows]
 
 
 def _straggler(times: Sequence[RankTime]) -> str:

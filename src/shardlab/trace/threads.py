@@ -1,4 +1,4 @@
-"""Whether a rank whose main thread is held has another that could yet release it."""
+"""Find the threads of a rank that could still unblock its main thread."""
 
 import sys
 import threading
@@ -10,26 +10,26 @@ from typing import NamedTuple
 from shardlab.trace import lines
 from shardlab.trace.record import Line
 
-WAKING = 0.1  # seconds that a thread gets to take up work that it has just been given
+WAKE_UP_SECONDS = 0.1  # for a thread to start on work that it has just been given
 
 
-class Busy(NamedTuple):
+class BusyThread(NamedTuple):
     name: str
     lines: list[Line]
-    is_talker: bool  # it has communicated before, or is inside torch.distributed
+    communicates: bool  # it has communicated before, or is inside torch.distributed
 
 
-def busy(talkers: set[str]) -> list[Busy]:
-    """Threads that run the user's code or torch.distributed's. Other libraries' do not talk."""
-    if not _others():
+def busy(communicating_threads: set[str]) -> list[BusyThread]:
+    """Return the threads that run the user's code or torch.distributed. No others communicate."""
+    if not _other_threads():
         return []
-    found = _look(talkers)
+    found = _find_busy(communicating_threads)
     if not found:
-        time.sleep(WAKING)
-    return found or _look(talkers)
+        time.sleep(WAKE_UP_SECONDS)
+    return found or _find_busy(communicating_threads)
 
 
-def _others() -> dict[str, FrameType]:
+def _other_threads() -> dict[str, FrameType]:
     frames = sys._current_frames()
     return {
         thread.name: frames[thread.ident]
@@ -40,14 +40,16 @@ def _others() -> dict[str, FrameType]:
     }
 
 
-def _look(talkers: set[str]) -> list[Busy]:
+def _find_busy(communicating_threads: set[str]) -> list[BusyThread]:
     found = []
-    for name, top in _others().items():
+    for name, top in _other_threads().items():
         modules = [lines.module_of(frame) for frame, _ in traceback.walk_stack(top)]
         in_torch = any(module.startswith("torch.distributed.") for module in modules)
         is_asleep = modules[0] == "threading" and top.f_locals.get("timeout", 0) is None
-        # Autograd's threads on a GPU are the main thread's, which is known to be held.
-        is_main = name.startswith("Dummy-") and name not in talkers
+        # On a GPU, autograd's threads work for the main thread, which is known to be blocked.
+        is_main = name.startswith("Dummy-") and name not in communicating_threads
         if (in_torch or lines.stack(top)) and not is_asleep and not is_main:
-            found.append(Busy(name, lines.stack(top), in_torch or name in talkers))
+            found.append(
+                BusyThread(name, lines.stack(top), in_torch or name in communicating_threads)
+            )
     return found

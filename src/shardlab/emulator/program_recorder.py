@@ -1,34 +1,34 @@
-"""Writing down one rank's `Program` as its code runs, and counting its GPU's memory."""
+"""Record one rank's `Program` while its code runs, and count its GPU memory."""
 
 import sys
 from itertools import count
 from typing import Any
 
 from shardlab.emulator.program import (
-    Follow,
     Kernels,
     MarkedSpan,
-    Milestone,
     Overflow,
     Program,
+    RecordEvent,
     Step,
     Synchronize,
+    WaitEvent,
 )
 from shardlab.hardware import Account
 from shardlab.trace import lines
-from shardlab.trace.recorder import Duties
+from shardlab.trace.rank_state import RecorderOptions
 
-_GRAIN = 1e-3  # seconds of kernels in one step, and so between samples of memory
+_MAX_STEP_SECONDS = 1e-3  # of merged kernels, and so between two samples of memory
 
 
 class Memory:
     """The bytes of the GPU's live tensors."""
 
     def __init__(self, program: Program, usable: float) -> None:
-        self._program, self._room = program, usable
+        self._program, self._limit = program, usable
         self.live = 0
         self.peak = 0  # since the innermost open span began
-        self.highest = 0  # since the tape last wrote it down
+        self.highest = 0  # since the recorder's last step
 
     def change(self, nbytes: int) -> None:
         self.live = live = self.live + nbytes
@@ -36,15 +36,15 @@ class Memory:
             self.peak = live
         if live > self.highest:
             self.highest = live
-            if live > self._room:  # the rank goes on, so as to tell how much it would need in all
+            if live > self._limit:  # keep running, to find out how much memory it needs in total
                 self._program.overflow = Overflow(lines.stack(sys._getframe()), nbytes, live)
-                self._room = float("inf")
+                self._limit = float("inf")
 
 
-class Tape:
-    """It also stands for the referee's recorder, so that `span` and `live_bytes` work."""
+class ProgramRecorder:
+    """It also takes the place of the referee's recorder, for `span` and `live_bytes`."""
 
-    duties = Duties()
+    options = RecorderOptions()
 
     def __init__(self, rank: int, account: Account) -> None:
         self.program, self.account = Program(rank), account
@@ -52,21 +52,21 @@ class Tape:
         self.clock = self
         self.stream = 0
         self._launch = account.launch
-        self._moments = count()
+        self._event_ids = count()
         self._written = 0  # the live bytes that the last step has
         self._launching = self._computing = self._on_idle_gpu = 0.0
 
     def kernel(self, seconds: float, launches: int = 1) -> None:
-        """It starts once it is launched and the one before it has ended."""
+        """Add a kernel. It starts once the host has launched it and the previous one has ended."""
         self.program.kernels += launches
         self._launching = launched = self._launching + launches * self._launch
         self._computing += seconds
         self._on_idle_gpu = seconds + max(self._on_idle_gpu, launched)
-        if self._on_idle_gpu > _GRAIN:
+        if self._on_idle_gpu > _MAX_STEP_SECONDS:
             self.flush()
 
-    def spend(self, seconds: float) -> None:
-        """Of the host, which launches nothing meanwhile."""
+    def add_host_time(self, seconds: float) -> None:
+        """Add time in which the host launches no kernels."""
         self._launching += seconds
         self._on_idle_gpu = max(self._on_idle_gpu, self._launching)
 
@@ -80,7 +80,7 @@ class Tape:
             memory.highest = self._written = memory.live
 
     def close(self) -> None:
-        self.memory.live = self.memory.highest  # what the function's return freed is no news
+        self.memory.live = self.memory.highest  # ignore what the function's return has freed
         self.flush()
         self.program.peak_bytes = self.peak_bytes
 
@@ -93,22 +93,22 @@ class Tape:
         self.stream = stream
 
     def now(self, stream: int | None = None) -> int:
-        """The moment at which the stream will have done all that it has been given."""
-        moment = next(self._moments)
-        self.add(Milestone(self.stream if stream is None else stream, moment))
-        return moment
+        """Record an event on the stream, and return its number."""
+        event = next(self._event_ids)
+        self.add(RecordEvent(self.stream if stream is None else stream, event))
+        return event
 
-    def follow(self, stream: int, moment: int) -> None:
-        self.add(Follow(stream, moment))
+    def wait_for_event(self, stream: int, event: int) -> None:
+        self.add(WaitEvent(stream, event))
 
-    def synchronize(self, moment: int | None = None) -> None:
-        self.add(Synchronize(moment))
+    def synchronize(self, event: int | None = None) -> None:
+        self.add(Synchronize(event))
 
     def emit(self, _kind: str, *span: Any) -> None:
         self.program.spans.append(MarkedSpan(*span))
 
     def note(self, text: str) -> None:
-        """Tell the user, once, with the line that gave cause."""
+        """Add a note to the report, once, with the user's line that caused it."""
         if text not in self.program.notes:
             self.program.notes[text] = lines.current(sys._getframe())
 

@@ -1,7 +1,7 @@
-"""Measuring Adam's update once, and not at every step.
+"""Measure the temporary memory of Adam's update once, instead of at every step.
 
-On a CPU it is nearly half of a step's operators. It keeps nothing that it allocates, and what it
-needs meanwhile follows from the parameters' shapes and its options.
+On a CPU the update runs nearly half of a step's operators. It frees everything that it allocates,
+and its peak depends only on the parameters' shapes and on its options.
 """
 
 from importlib import import_module
@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
-from shardlab.trace.discreet import around
+from shardlab.trace.patching import around
 from shardlab.trace.recorder import Recorder
 
 
 def install(recorder: Recorder) -> None:
     memory = recorder.memory
-    scratch: dict[object, int] = {}  # bytes
+    scratch_bytes: dict[object, int] = {}
 
     @around(import_module("torch.optim.adam"), "adam", hide=False)
     def update(original: Any, params: list[Tensor], *args: Any, **options: Any) -> None:
@@ -26,15 +26,15 @@ def install(recorder: Recorder) -> None:
             *(name for name, value in options.items() if isinstance(value, Tensor) or value),
             options.get("foreach"),
         )
-        if key in scratch:
-            with recorder.inspector.aside():
-                memory.change(scratch[key])
+        if key in scratch_bytes:
+            with recorder.inspector.paused():
+                memory.change(scratch_bytes[key])
                 original(params, *args, **options)
-                memory.change(-scratch[key])
+                memory.change(-scratch_bytes[key])
             return
         before, outer_peak, memory.peak = memory.live, memory.peak, memory.live
         try:
             original(params, *args, **options)
-            scratch[key] = memory.peak - before
+            scratch_bytes[key] = memory.peak - before
         finally:
             memory.peak = max(memory.peak, outer_peak)

@@ -43,7 +43,7 @@ def mislead():
 
 def test_blank_masks_free_copies_and_a_leak_are_each_told():
     run = shardlab.emulate(mislead, cluster="h100:1", steps=4)
-    for note in values.SHAPE, host.BLANK_MASK, host.FREE_COPIES, "memory grows by 4.19 MB a step":
+    for note in values.SHAPE, host.BLANK_MASK, host.FREE_COPIES, "memory grows by 4.19 MB per step":
         assert has(run, note), run.notes
 
 

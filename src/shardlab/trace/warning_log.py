@@ -1,49 +1,53 @@
-"""What finishes and may be wrong: one warning for each place, with the words for it."""
+"""Warnings about code that finishes but is probably wrong. Each place is reported once."""
 
-from shardlab.trace.diagnosis import describe, fault, table, whose
-from shardlab.trace.makers import MAKERS
+from shardlab.trace.diagnosis import describe, explain_origins, fault, table
+from shardlab.trace.origins import ORIGINS
 from shardlab.trace.record import Call, Line
 
-MAX_COMPARISONS = 32  # of DDP's weights, that wait for other ranks to reach the same step
+MAX_COMPARISONS = 32  # weight checksums kept until the other ranks reach the same step
 
 
-class Doubts:
+class WarningLog:
     def __init__(self, ranks: int) -> None:
         self.ranks = ranks
         self.found: dict[object, str] = {}
-        self._latest: dict[tuple[int, str], Call] = {}  # collective, by rank and group
-        self._weights: dict[tuple[str, int], tuple[int, dict[str, str]]] = {}  # the first rank's
+        self._latest: dict[tuple[int, str], Call] = {}  # the last collective, by rank and group
+        # By model and step, from the first rank to report.
+        self._weights: dict[tuple[str, int], tuple[int, dict[str, str]]] = {}
 
     def fault(self, name: str, call: Call, line: Line) -> None:
         if (name, call.line) not in self.found:
             self.found[name, call.line] = fault(name, call, line, self.ranks)
 
-    def made(self, call: Call) -> None:
-        """A collective, as it is made."""
-        before = self._latest.get((call.rank, call.group), call)
+    def on_collective(self, call: Call) -> None:
+        """Warn if two threads of one rank use the same group at the same time."""
+        previous = self._latest.get((call.rank, call.group), call)
         self._latest[call.rank, call.group] = call
-        if before.thread == call.thread or before.waited is None or before.end is not None:
+        if previous.thread == call.thread or previous.waited is None or previous.end is not None:
             return
         # A backend's own threads run the callbacks of a future, and so come after its call.
-        if not any(one.thread.startswith("Dummy-") for one in (before, call)):
+        if not any(one.thread.startswith("Dummy-") for one in (previous, call)):
             self.found.setdefault(
                 ("threads", call.group),
                 f"Two threads of rank {call.rank} use one group at once, which works only by luck: "
-                f"its {describe(before, self.ranks)} and its {describe(call, self.ranks)}.\n"
-                + table((one.rank, one.line) for one in (before, call))
-                + whose(one for one in (before, call) if one.thread),
+                f"its {describe(previous, self.ranks)} and its {describe(call, self.ranks)}.\n"
+                + table((one.rank, one.line) for one in (previous, call))
+                + explain_origins(one for one in (previous, call) if one.thread),
             )
 
-    def met(self, meeting: tuple[Call, ...]) -> None:
-        if not meeting[0].subject or "modules" in self.found:
+    def on_match(self, calls: tuple[Call, ...]) -> None:
+        """Warn if FSDP has matched the collectives of two different modules."""
+        if not calls[0].fsdp_module or "modules" in self.found:
             return
-        a, *others = sorted(meeting, key=lambda call: call.rank)
-        if b := next((call for call in others if call.subject not in ("", a.subject)), None):
+        a, *others = sorted(calls, key=lambda call: call.rank)
+        if b := next(
+            (call for call in others if call.fsdp_module not in ("", a.fsdp_module)), None
+        ):
             self.found["modules"] = (
                 f"FSDP has mixed up two modules of one size: rank {a.rank}'s {a.kind} for "
-                f"{a.subject} was matched with rank {b.rank}'s for {b.subject}, so each got "
-                "a shard of the other.\n"
-                f"{table((c.rank, c.line) for c in (a, b))}\n{MAKERS[b.maker].cure}"
+                f"{a.fsdp_module} was matched with rank {b.rank}'s for {b.fsdp_module}, so each "
+                "got a shard of the other.\n"
+                f"{table((c.rank, c.line) for c in (a, b))}\n{ORIGINS[b.origin].fix}"
             )
 
     def unreduced(self, rank: int, how: str, line: Line, parameters: list[str]) -> None:
@@ -54,7 +58,7 @@ class Doubts:
                 "each backward."
             )
         else:
-            why = f"this DDP model still waits for the gradient of {_some(parameters)}"
+            why = f"this DDP model still waits for the gradient of {_name_parameters(parameters)}"
             fix = "Use every parameter in the loss, freeze it, or pass find_unused_parameters=True."
         what = f"Rank {rank}'s gradients were never reduced, so they differ between ranks: {why}."
         self.found.setdefault(line, f"{what}\n{table([(rank, line)])}\n{fix}")
@@ -68,13 +72,13 @@ class Doubts:
             self.found.setdefault(
                 line,
                 f"DDP's replicas have diverged: after step {step}, ranks {a} and {b} differ in "
-                f"{_some(differing)}.\n{table([(a, line), (b, line)])}\n"
+                f"{_name_parameters(differing)}.\n{table([(a, line), (b, line)])}\n"
                 "Every rank must make the same update. Look for a last microbatch under no_sync(), "
                 "a parameter added or unfrozen after wrapping, or a learning rate, a skipped "
                 "step or a clip that depends on one rank's own loss.",
             )
 
 
-def _some(parameters: list[str]) -> str:
+def _name_parameters(parameters: list[str]) -> str:
     more = f" and {len(parameters) - 3} more" if len(parameters) > 3 else ""
     return ", ".join(f"`{name}`" for name in parameters[:3]) + more or "a parameter"

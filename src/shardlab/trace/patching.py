@@ -1,4 +1,4 @@
-"""Keeping the referee's own code out of what torch.compile traces and torch.profiler records."""
+"""Patch torch, while keeping the patches out of torch.compile's graphs and out of profiles."""
 
 import ctypes
 from collections.abc import Callable
@@ -16,7 +16,7 @@ profiling = False  # set by `hooks`
 
 
 def hidden(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, never compiled, and as one frame in a profile that has Python's stacks."""
+    """Wrap `function` so that it is never compiled, and is a single frame in a profile."""
 
     def referee(*args: Any, **kwargs: Any) -> Any:
         if not profiling:
@@ -33,7 +33,7 @@ def hidden(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def around(owner: Any, name: str, hide: bool = True) -> Callable[[Callable[..., Any]], None]:
-    """Replace `owner.name` by the decorated function, which gets the original first."""
+    """Replace `owner.name` by the decorated function, whose first argument is the original."""
 
     def replace(wrapper: Callable[..., Any]) -> None:
         original = getattr(owner, name)

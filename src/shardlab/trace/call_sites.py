@@ -1,4 +1,4 @@
-"""Where a call comes from: the user's lines, and the library code between them and the backend."""
+"""Find where a call comes from: the user's lines, and the library code that they called."""
 
 import sys
 import threading
@@ -7,12 +7,12 @@ from itertools import takewhile
 from types import FrameType
 
 from shardlab.torch_private import fsdp_module_name, in_backward
-from shardlab.trace import lines, makers
+from shardlab.trace import lines, origins
 from shardlab.trace.record import Line
 
 MAX_SITES = 4096
-# What stands between any caller and the backend.
-_ON_THE_WAY = (
+# Modules that every call passes through on its way to the backend.
+_PASS_THROUGH_MODULES = (
     "shardlab.trace.",
     "shardlab.torch_private.",
     "torch.distributed.distributed_c10d.",
@@ -25,11 +25,11 @@ _ON_THE_WAY = (
 
 @dataclass
 class Site:
-    """One stack of frames. A run makes its calls from the same few."""
+    """One distinct call stack. Sites are cached, since a run makes its calls from only a few."""
 
     lines: list[Line]
-    is_users: bool  # no library made the call for them
-    maker: str
+    is_user_call: bool  # the user's code made the call directly, not through a library
+    origin: str
     library: str
     fsdp_depth: int | None  # of the frame whose `self` knows the module
     codes: list[object]  # kept, so that no other code can take their ids
@@ -48,7 +48,7 @@ def thread_name() -> str:
 
 
 def is_native(thread: threading.Thread) -> bool:
-    """Whether C++ started it."""
+    """Return whether C++ code started the thread."""
     return type(thread).__name__ == "_DummyThread"
 
 
@@ -60,8 +60,8 @@ def _frames(frame: FrameType | None) -> list[FrameType]:
     return frames
 
 
-def here(thread: str) -> tuple[Site, str]:
-    """The caller's site, and the module that FSDP2 is working on there."""
+def current_site(thread: str) -> tuple[Site, str]:
+    """Return the caller's site, and the name of the module that FSDP2 is working on."""
     frames = _frames(sys._getframe(1))
     main = threading.main_thread().ident or 0
     if not thread and threading.get_ident() != main:
@@ -83,10 +83,10 @@ def _describe(frames: list[FrameType]) -> Site:
     between = [
         frame
         for frame, name in zip(below_user, names)
-        if not name.startswith((*_ON_THE_WAY, "shardlab.", "shardgrade."))
+        if not name.startswith((*_PASS_THROUGH_MODULES, "shardlab.", "shardgrade."))
     ]
-    is_users = not between or not lines.is_installed(between[0].f_code.co_filename)
-    maker, fsdp_depth = makers.recognise(names)
+    is_user_call = not between or not lines.is_installed(between[0].f_code.co_filename)
+    origin, fsdp_depth = origins.identify(names)
     others = [
         frame
         for frame in between
@@ -97,7 +97,7 @@ def _describe(frames: list[FrameType]) -> Site:
     )
     stack = lines.stack_of((frame, frame.f_lineno) for frame in frames)
     codes: list[object] = [frame.f_code for frame in frames]
-    return Site(stack, is_users, maker, ", by way of ".join(ends), fsdp_depth, codes)
+    return Site(stack, is_user_call, origin, ", by way of ".join(ends), fsdp_depth, codes)
 
 
 def _package(frame: FrameType) -> str:

@@ -1,0 +1,138 @@
+"""Add the emulated GPU to torch, and make it look like CUDA to the user's code and the textbook.
+
+torch and other libraries see the device's real name, since they would go on to call CUDA itself.
+"""
+
+import sys
+import time
+from types import FrameType, ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardlab.emulator import kernels
+from shardlab.emulator.operators import EmulationMode
+from shardlab.emulator.program_recorder import ProgramRecorder
+from shardlab.emulator.streams import stream_api
+from shardlab.emulator.tensors import DEVICE, NAME, is_on_gpu
+from shardlab.ranks import fake_cuda
+from shardlab.ranks.fake_cuda import Answers, NoOp
+from shardlab.torch_private import add_device, set_flash_test, set_on_builtin
+from shardlab.trace import lines
+from shardlab.trace.patching import around
+
+UNCOMPILED = "torch.compile is skipped, so the times and the memory are those of eager kernels"
+FLASH = (
+    "attention is assumed to use the flash kernel, as in the planner. A real GPU cannot use it in "
+    "fp32, with a mask, or before Ampere, and would then need more memory"
+)
+_REAL_DEVICE_TYPE = vars(torch.device)["type"]
+
+
+def _sees_cuda(caller: FrameType, function: str = "") -> bool:
+    return lines.is_shown(caller) or lines.module_of(caller) == "shardlab.ranks.timing"
+
+
+def _answers(recorder: ProgramRecorder) -> Answers:
+    cluster, memory = recorder.account.cluster, recorder.memory
+    total, name = int(1e9 * cluster.memory), f"emulated {cluster.kind.upper() or 'GPU'}"
+    return {
+        **fake_cuda.describe_gpu(name, total, cluster.has_bf16),
+        **stream_api(recorder),
+        **dict.fromkeys(["manual_seed", "manual_seed_all", "set_rng_state", "empty_cache"]),
+        "device": NoOp,
+        "is_initialized": True,
+        "_is_in_bad_fork": False,
+        "current_device": 0,
+        "device_count": min(cluster.per_node, cluster.gpus),
+        "get_amp_supported_dtype": [torch.float16, torch.bfloat16],
+        "get_rng_state": lambda *_, **__: torch.zeros(16, dtype=torch.uint8, device="cpu"),
+        "memory_summary": "This GPU is emulated.",
+        "memory_allocated": lambda *_, **__: memory.live,
+        "memory_reserved": lambda *_, **__: memory.live,
+        "max_memory_allocated": lambda *_, **__: recorder.peak_bytes,
+        "max_memory_reserved": lambda *_, **__: recorder.peak_bytes,
+        "mem_get_info": lambda *_, **__: (total - memory.live, total),
+    }
+
+
+def install(operators: EmulationMode) -> None:
+    recorder = operators.recorder
+    answers = _answers(recorder)
+    _add_device(operators, answers)
+    cuda_answers = {}
+    for name, answer in answers.items():
+        if isinstance(answer, type):  # a class is replaced for every caller
+            setattr(torch.cuda, name, answer)
+        elif hasattr(torch.cuda, name) and not name.startswith("_"):
+            cuda_answers[name] = answer
+    tables = {
+        torch.cuda: cuda_answers,
+        dist: {"get_backend": dist.Backend.NCCL, "is_nccl_available": True},
+        time: {"sleep": recorder.add_host_time},
+    }
+    fake_cuda.install(DEVICE, tables, _sees_cuda)
+    fake_cuda.keep_generators_on_cpu()
+    fake_cuda.change_arguments(
+        torch.autocast, device_type=lambda asked: NAME if asked == "cuda" else asked
+    )
+    vars(torch.cuda.nvtx).update(range=NoOp, range_push=NoOp, range_pop=NoOp, mark=NoOp)
+    _report_tensors_as_cuda()
+    _patch_unsupported_features(recorder)
+
+
+def _add_device(operators: EmulationMode, answers: Answers) -> None:
+    """Register the device, with a module that libraries use in place of `torch.cuda`."""
+    module = ModuleType(NAME)
+    vars(module).update({name: fake_cuda.as_function(answer) for name, answer in answers.items()})
+
+    def run_operator(operator: Any, *args: Any, **kwargs: Any) -> Any:
+        """Serve a thread that has no dispatch mode, such as one that fetches batches."""
+        return operators.__torch_dispatch__(operator, (), args, kwargs)
+
+    add_device(NAME, module, run_operator)
+    kernels.install(run_operator)
+    operators.allocator.patch_storages()
+    torch.autograd.set_multithreading_enabled(False)  # only one thread may record the program
+    vars(torch.accelerator).update(
+        current_stream=module.current_stream,
+        synchronize=module.synchronize,
+        device_count=module.device_count,
+        set_device_index=module.set_device,
+        device_index=NoOp,
+    )
+
+
+def _report_tensors_as_cuda() -> None:
+    def device_type(device: torch.device) -> str:
+        kind = _REAL_DEVICE_TYPE.__get__(device)
+        return "cuda" if kind == NAME and _sees_cuda(sys._getframe(1)) else kind
+
+    def is_cuda(tensor: Tensor) -> bool:
+        return is_on_gpu(tensor) and _sees_cuda(sys._getframe(1))
+
+    set_on_builtin(torch.device, "type", property(device_type))
+    Tensor.is_cuda = property(is_cuda)  # type: ignore[assignment]
+
+
+def _patch_unsupported_features(recorder: ProgramRecorder) -> None:
+    def has_flash(params: Any, _debug: bool) -> bool:
+        is_real = params.attn_mask is None and params.query.element_size() == 2
+        if not (is_real and recorder.account.cluster.has_bf16):
+            recorder.note(FLASH)
+        return True
+
+    def compile_nothing(model: Any = None, **options: Any) -> Any:
+        recorder.note(UNCOMPILED)
+        return model if model is not None else lambda model: model
+
+    @around(torch.amp.GradScaler, "__init__", hide=False)
+    def scale_nothing(original: Any, scaler: Any, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("enabled", True):
+            recorder.note("GradScaler is off, since no gradient overflows")
+        original(scaler, enabled=False)
+
+    vars(torch).update(compile=compile_nothing)
+    set_flash_test(has_flash)
