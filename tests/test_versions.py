@@ -44,10 +44,10 @@ def test_a_source_tree_launches_trains_and_is_examined_without_jupyter(tmp_path)
 import sys; sys.path.insert(0, {str(ROOT / "src")!r})
 import shardlab, torch.distributed as dist
 from shardlab.cli import main
-from shardlab.doctor import schemes
+from shardlab.doctor import numerics
 assert shardlab.launch(dist.get_rank, ranks=2).results == [0, 1]
 assert main("train --dp 2 --zero 1 --steps 1 --batch 2 --seq 8 --out run".split()) == 0
-schemes.CASES = {{"data": schemes.CASES["data"]}}
+numerics.CASES = {{"data": numerics.CASES["data"]}}
 assert main(["doctor"]) == 0
 """
     this_runs_own = {"PYTHONPATH", "PYTEST_ADDOPTS"}

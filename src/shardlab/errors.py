@@ -1,4 +1,4 @@
-"""The error that is the user's to fix."""
+"""The exception for mistakes that the user can fix, and helpers for error messages."""
 
 from typing import TypeVar
 
@@ -12,6 +12,6 @@ class InputError(ValueError):
 
 
 def in_one_line(error: E, line: str = "KeyboardInterrupt: you stopped this cell.") -> E:
-    """A notebook then shows that line in place of the error's traceback."""
+    """Make a notebook show `line` in place of the error's traceback, and return the error."""
     vars(error)["_render_traceback_"] = lambda: [line]
     return error

@@ -1,8 +1,8 @@
-"""One spelling of each collective on every torch that the course allows.
+"""Make the collectives' new names work on every supported version of torch.
 
-torch 2.13 renamed two collectives, and warns of their old names. The course uses the new ones, and
-importing this module adds them to an older torch. It also lets a model that holds a process group
-be copied. Nothing that torch has is replaced.
+torch 2.13 renamed two collectives, and warns about their old names. Importing this module adds the
+new names to an older torch. It also lets `deepcopy` copy a model that holds a process group. It
+replaces nothing that torch already has.
 """
 
 import torch.distributed as dist
@@ -17,5 +17,5 @@ for new, old in BEFORE_2_13.items():
         setattr(dist, new, getattr(dist, old))
 
 if not hasattr(dist.ProcessGroup, "__deepcopy__"):
-    # A copy of a cut model talks over the same groups as the original.
+    # A copy of a sharded model uses the same groups as the original.
     dist.ProcessGroup.__deepcopy__ = lambda group, memo: group  # type: ignore[attr-defined]

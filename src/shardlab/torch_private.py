@@ -1,6 +1,6 @@
-"""What we need of torch that it has no public name for.
+"""Every use of torch's private APIs, in one place.
 
-tests/test_torch_private.py says which of these a new torch has changed.
+tests/test_torch_private.py shows which of them a new version of torch has changed.
 """
 
 import ctypes
@@ -21,7 +21,7 @@ tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 without_dispatch_modes = _python_dispatch._disable_current_modes  # a context manager
 dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack  # this thread's, as a list
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView  # a context manager
-# One kernel each on a GPU. On a device that has none for them, autograd takes them apart.
+# Each is one kernel on a GPU. On a device without that kernel, autograd decomposes it.
 FUSED = (
     torch.ops.aten._fused_rms_norm.default,
     torch.ops.aten.silu_backward.default,
@@ -39,7 +39,7 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
 
 class WithoutTopMode:
-    """A context manager that takes a tenth of the time of `without_dispatch_modes`."""
+    """Suspends the innermost dispatch mode, ten times faster than `without_dispatch_modes`."""
 
     def __enter__(self) -> None:
         self.mode = _python_dispatch._pop_mode()
@@ -54,7 +54,7 @@ def dump_flight_recorder() -> bytes:
 
 
 def dispatch_mode_is_on() -> bool:
-    """In this thread. It is on a rank whose memory the referee measures."""
+    """Whether this thread has a dispatch mode, as when the referee measures memory."""
     return torch._C._len_torch_dispatch_stack() > 0
 
 
@@ -64,7 +64,7 @@ def tensors_are_faked() -> bool:
 
 
 def operator_name(operator: Any) -> str:
-    """Such as "add", for `aten.add.Tensor`."""
+    """Return the short name, such as "add" for `aten.add.Tensor`."""
     return operator._opname
 
 
@@ -77,7 +77,7 @@ def operator_returns(operator: Any) -> int:
 
 
 def operator_kernel(operator: Any) -> Callable[..., Any]:
-    """What calling the operator calls, which saves a Python frame."""
+    """Return the function behind the operator. Calling it directly saves a Python frame."""
     return operator._op
 
 
@@ -93,10 +93,10 @@ def _library(namespace: str) -> torch.library.Library:
 
 
 def intercept(operator: Any, handler: Callable[..., Any]) -> None:
-    """From now on `handler(operator, run, args, kwargs)` stands for the operator's kernel.
+    """Permanently replace the operator's kernel by `handler(operator, run, args, kwargs)`.
 
-    Unlike a dispatch mode, this holds in every thread and in compiled code, and costs other
-    operators nothing. `run` is the real kernel. Tensors that hold no data go straight to it.
+    Unlike a dispatch mode, this works in every thread and in compiled code, and adds no cost to
+    other operators. `run` is the real kernel. Calls on `meta` tensors bypass the handler.
     """
     key, meta = torch.DispatchKey.BackendSelect, torch.DispatchKey.Meta
     below = torch._C._dispatch_keyset_full_after(key)
@@ -148,7 +148,7 @@ def fsdp_module_name(param_group: Any) -> str:
 
 
 def default_device_class() -> type:
-    """What `with torch.device(...)` and `set_default_device` make, from the device."""
+    """Return the class behind `with torch.device(...)` and `set_default_device`."""
     return import_module("torch.utils._device").DeviceContext
 
 
@@ -178,15 +178,15 @@ def at_end_of_backward(callback: Callable[[], object]) -> None:
 
 
 def borrowed_storage(owner: torch.UntypedStorage) -> Any:
-    """The same memory, without keeping it alive."""
+    """Return a storage for the same memory that does not keep the memory alive."""
     address, size = owner.data_ptr(), owner.nbytes()
     return torch._C._construct_storage_from_data_pointer(address, owner.device, size)
 
 
 def add_device(name: str, module: object, kernel: Callable[..., Any]) -> None:
-    """Make `name` a kind of device in this process, for good, with `module` as its `torch.cuda`.
+    """Permanently add the device type `name`, with `module` as its version of `torch.cuda`.
 
-    `kernel(operator, *args, **kwargs)` gets the operators that no dispatch mode has taken.
+    `kernel(operator, *args, **kwargs)` gets the operators that no dispatch mode has handled.
     """
     backends = import_module("torch.utils.backend_registration")
     backends._setup_privateuseone_for_python_backend(name, module, None, _device_guard())
@@ -195,36 +195,37 @@ def add_device(name: str, module: object, kernel: Callable[..., Any]) -> None:
     for key in "AutogradPrivateUse1", "PrivateUse1":  # so that `p.data = p.to(device)` works
         add_kernel(torch.ops.aten._has_compatible_shallow_copy_type.default, _are_plain, key)
     # No rule is registered for our mode, and looking for one takes a twentieth of its time.
-    vars(import_module("torch._library.simple_registry"))["find_torch_dispatch_rule"] = lambda *_: (
-        None
-    )
-    torch._C._set_only_lift_cpu_tensors(True)  # or `torch.tensor` would move them out of sight
+    registry = import_module("torch._library.simple_registry")
+    vars(registry)["find_torch_dispatch_rule"] = lambda *_: None
+    # Or the mode would not see `torch.tensor` move data to the device.
+    torch._C._set_only_lift_cpu_tensors(True)
 
 
 @cache  # torch does not keep it alive
 def _device_guard() -> Any:
-    """One that lets an exception out of backward.
+    """Return a device guard that lets an exception propagate out of the backward pass.
 
-    Autograd asks it for its type while the exception unwinds, and a call into Python with an
-    exception pending aborts the process. So it is set aside, and raised when the engine returns.
+    Autograd asks the guard for its type while the exception unwinds, and calling Python with a
+    pending exception aborts the process. So we save the exception, and raise it when the engine
+    returns.
     """
-    set_aside: list[BaseException] = []
+    pending_errors: list[BaseException] = []
     raise_pending, kind = ctypes.pythonapi.PyErr_Occurred, torch._C._autograd.DeviceType.PrivateUse1
 
     def type_(_: object) -> Any:
         try:
             raise_pending()
         except BaseException as error:
-            set_aside.append(error)
+            pending_errors.append(error)
         return kind
 
     def run_backward(*args: Any, **kwargs: Any) -> Any:
         try:
             return engine(*args, **kwargs)
         except SystemError:
-            if not set_aside:
+            if not pending_errors:
                 raise
-        raise set_aside.pop()
+        raise pending_errors.pop()
 
     engine = torch.autograd._engine_run_backward
     torch.autograd._engine_run_backward = run_backward
@@ -248,26 +249,26 @@ use_meta_kernels = torch._C._set_meta_in_tls_dispatch_include
 
 
 def tensor_on(storage: Any, dtype: torch.dtype, size: Sequence[int], stride: Sequence[int]) -> Any:
-    """A tensor of the device that `add_device` made. Call it below autograd."""
+    """Create a tensor on the device that `add_device` added. Call it below autograd."""
     empty = torch._C._acc.create_empty_tensor((0,), dtype)
     return _set(_ON_CPU, empty, storage, 0, size, stride)
 
 
 def run_cpu_kernel(operator: Any, *args: Any, **kwargs: Any) -> Any:
-    """For an operator that touches no data, or only calls others: a mode then sees those."""
+    """Run the CPU kernel of an operator that touches no data, or only calls other operators."""
     return operator.redispatch(_ON_CPU, *args, **kwargs)
 
 
 def is_composite(operator: Any) -> bool:
-    """Whether autograd normally takes it apart, as it does `linear`."""
+    """Whether autograd decomposes the operator into others, as it does with `linear`."""
     key = torch.DispatchKey.CompositeImplicitAutograd
     return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
 
 
 def fake_backend(options: Any, extra: Any) -> Any:
-    """For `Backend.register_backend` with `extended_api`: one that knows only its rank and size."""
-    silent: Any = torch._C._distributed_c10d.FakeProcessGroup
-    return silent._create_internal(options.group_rank, options.group_size)
+    """Create a backend that only has a rank and a size, for `Backend.register_backend`."""
+    backend_class: Any = torch._C._distributed_c10d.FakeProcessGroup
+    return backend_class._create_internal(options.group_rank, options.group_size)
 
 
 def set_on_builtin(kind: type, name: str, value: object) -> None:
@@ -277,7 +278,7 @@ def set_on_builtin(kind: type, name: str, value: object) -> None:
 
 
 def storage_on_cpu(storage: torch.TypedStorage) -> torch.TypedStorage:
-    """Itself if it is not on a GPU. The public way warns that the class is deprecated."""
+    """Copy a GPU storage to the CPU, without the deprecation warning of the public API."""
     untyped = storage._untyped_storage
     if untyped.device.type != "cuda":
         return storage
@@ -317,7 +318,7 @@ def compiled_from(value: Any) -> tuple[Callable[..., Any], dict[str, Any]] | Non
 
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """On a GPU, this and the next two take a hundred tensors to a kernel."""
+    """Copy each source into its target. On a GPU, one kernel handles many tensors."""
     torch._foreach_copy_(tuple(targets), tuple(sources))
 
 
@@ -330,14 +331,14 @@ def norm_of_each(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
-    """An assertion for which the host does not wait."""
+    """Assert a condition on the device, without blocking the host."""
     torch._assert_async(condition, message)
 
 
 def fused_attention(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, kernel: str, mask: Tensor | None = None
 ) -> Any:
-    """The output and the log-sum-exp, from the "cpu" kernel, or "flash", which takes no mask."""
+    """Return the output and the log-sum-exp. `kernel` is "cpu", or "flash" (no mask)."""
     if kernel == "cpu":
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
             q, k, v, 0.0, causal, attn_mask=mask
@@ -371,7 +372,7 @@ def fused_attention_backward(
 def differentiable_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool
 ) -> Tensor:
-    """By a fused kernel, whatever the device. Only its `meta` form works everywhere."""
+    """Run a fused attention kernel. On most devices only its shapes are valid."""
     aten = torch.ops.aten
     if q.size(-1) != v.size(-1):
         return aten._scaled_dot_product_efficient_attention(q, k, v, mask, True, 0.0, causal)[0]
@@ -388,7 +389,7 @@ def has_gradient_hooks(param: Tensor) -> bool:
 
 
 def has_hooks(layer: nn.Module) -> bool:
-    """Whether calling it does more than its `forward`."""
+    """Return whether the layer has forward or backward hooks."""
     forward = layer._forward_pre_hooks or layer._forward_hooks
     return bool(forward or layer._backward_pre_hooks or layer._backward_hooks)
 
@@ -413,7 +414,8 @@ class _LabelledParameters(dict):
 
     def __setitem__(self, name: str, param: nn.Parameter | None) -> None:
         super().__setitem__(name, param)
-        if param is not None and name in self.labels:  # a newcomer's own labels are the newer
+        # Labels that the new parameter already has take priority.
+        if param is not None and name in self.labels:
             own = vars(param)
             self.labels[name] = {key: own.get(key, old) for key, old in self.labels[name].items()}
         self._label()

@@ -5,13 +5,13 @@ from functools import cache
 
 import pytest
 
-from shardlab.doctor import cells
-from shardlab.doctor.series import Task, run_series
+from shardlab.doctor import lesson_cells
+from shardlab.doctor.runner import Task, run_tasks
 from shardlab.errors import InputError
 from shardlab.model.huggingface import locate
 from shardlab.ranks.devices import DeviceRequest
 
-CELLS = {path.stem: cells.LastCell(path) for path in cells.solved()}
+CELLS = {path.stem: lesson_cells.LastCell(path) for path in lesson_cells.solved()}
 GIB = 2**30
 CONTEXT = 0.5 * GIB  # an allowance for what CUDA and NCCL take in each process, outside torch
 # The ranks on 2, 3, ... 8 GPUs, where that is not all of them.
@@ -34,7 +34,7 @@ def has_gpt2():
 def peaks_of(cell, device_request):
     if cell.name.startswith("06") and not has_gpt2():
         pytest.skip("GPT-2 could not be downloaded")
-    (outcome,) = run_series([Task(cell.name, cell.ranks(), cell, seconds=600)], device_request)
+    (outcome,) = run_tasks([Task(cell.name, cell.ranks(), cell, seconds=600)], device_request)
     assert (outcome.backend, outcome.error) == ("nccl", "")
     assert outcome.lines and not [line for line in outcome.lines if re.search(r"Warn|\[W\d", line)]
     print(cell.name, [round(peak / GIB, 1) for peak in outcome.results.values()])

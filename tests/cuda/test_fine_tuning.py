@@ -9,7 +9,7 @@ import torch
 
 from shardlab import init, launch
 from shardlab.cli import main
-from shardlab.doctor import values
+from shardlab.doctor import numerics
 from shardlab.model import GPT, PRESETS, text_batch, token_loss
 from shardlab.parallel.precision import DTYPES
 from shardlab.train import Layout, Trainer
@@ -30,7 +30,7 @@ def test_a_llama_has_the_gradients_and_losses_of_one_process(layout, precision, 
     machine(gpus=4, sm=80 if precision == "bf16" else 75)
     usable(4)
     outcome = on_nccl(layout.ranks, partial(error_of, (QWEN, layout), DTYPES[precision]))
-    assert max(outcome.results.values()) < values.tolerance(DTYPES[precision])
+    assert max(outcome.results.values()) < numerics.tolerance(DTYPES[precision])
     assert outcome.lines == []
 
 
@@ -52,7 +52,7 @@ def test_packed_documents_are_masked_in_training_and_evaluation(layout, precisio
     machine(sm=80 if precision == "bf16" else 75)
     usable(2)
     outcome = on_nccl(2, partial(packed_errors, layout, DTYPES[precision]))
-    assert max(outcome.results.values()) < values.tolerance(DTYPES[precision])
+    assert max(outcome.results.values()) < numerics.tolerance(DTYPES[precision])
 
 
 def test_the_commands_fine_tune_and_sample_as_on_the_cpu(machine, tmp_path):

@@ -8,8 +8,8 @@ import torch
 
 from shardlab import init, launch
 from shardlab.cli import main
-from shardlab.doctor import schemes, values
-from shardlab.doctor.series import Task, run_series
+from shardlab.doctor import numerics
+from shardlab.doctor.runner import Task, run_tasks
 from shardlab.doctor.speed import GPT2
 from shardlab.model import text_batch
 from shardlab.parallel.precision import DTYPES
@@ -18,34 +18,34 @@ from shardlab.train import Layout, Trainer
 from tests.cuda import standin
 
 COMBINED = {
-    "all that 8 ranks can do": (schemes.DENSE, Layout(pp=2, cp=2, tp=2, sp=True, zero=2)),
-    "experts in a pipeline": (schemes.EXPERTS, Layout(pp=2, dp=2, ep=2, zero=1, schedule="zb1p")),
+    "all that 8 ranks can do": (numerics.DENSE, Layout(pp=2, cp=2, tp=2, sp=True, zero=2)),
+    "experts in a pipeline": (numerics.EXPERTS, Layout(pp=2, dp=2, ep=2, zero=1, schedule="zb1p")),
     "recomputed under ZeRO-3": (
-        schemes.DENSE,
+        numerics.DENSE,
         Layout(dp=2, zero=3, microbatches=2, recompute=True),
     ),
 }
 
 
 def error_of(case, dtype):
-    schemes.CASES["this"] = case
-    return values.scheme("this", dtype)
+    config, layout = case
+    return numerics.strategy_error(config, layout, dtype, numerics.baseline(config))
 
 
 def on_nccl(ranks, work):
-    (outcome,) = run_series([Task("", ranks, work, seconds=600)], DeviceRequest("nccl"))
+    (outcome,) = run_tasks([Task("", ranks, work, seconds=600)], DeviceRequest("nccl"))
     assert outcome.error == ""
     return outcome
 
 
 @pytest.mark.parametrize("precision", DTYPES)
-@pytest.mark.parametrize("name", schemes.CASES | COMBINED)
+@pytest.mark.parametrize("name", numerics.CASES | COMBINED)
 def test_a_layout_has_the_gradients_and_losses_of_one_process(name, precision, machine, usable):
-    config, layout = case = (schemes.CASES | COMBINED)[name]
+    config, layout = case = (numerics.CASES | COMBINED)[name]
     machine(gpus=8, sm=80 if precision == "bf16" else 75)
     usable(8)
     outcome = on_nccl(layout.ranks, partial(error_of, case, DTYPES[precision]))
-    assert max(outcome.results.values()) < values.tolerance(DTYPES[precision], config.experts)
+    assert max(outcome.results.values()) < numerics.tolerance(DTYPES[precision], config.experts)
     assert outcome.lines == []
 
 
@@ -53,7 +53,9 @@ def test_a_layout_has_the_gradients_and_losses_of_one_process(name, precision, m
 def test_the_ring_uses_flash_attention_where_the_gpu_has_it(sm, kernel, machine, usable):
     machine(gpus=3, sm=sm)
     usable(3)
-    for error, used in on_nccl(3, partial(values.ring, torch.float16)).results.values():
+    for error, used in on_nccl(
+        3, partial(numerics.ring_attention_error, torch.float16)
+    ).results.values():
         assert error < 0.01 and used == kernel
 
 
@@ -120,7 +122,7 @@ def test_the_loop_reads_the_gpu_once_a_step(tmp_path):
 @pytest.mark.parametrize(("sm", "warnings"), [(75, 1), (80, 0)])
 def test_bf16_on_a_gpu_without_it_gets_one_warning(sm, warnings, machine, usable, capsys):
     def work():
-        Trainer(schemes.DENSE, Layout(dp=2), init(), batch=2, seq=8, dtype=torch.bfloat16)
+        Trainer(numerics.DENSE, Layout(dp=2), init(), batch=2, seq=8, dtype=torch.bfloat16)
 
     machine(sm=sm)
     usable(2)
@@ -131,7 +133,7 @@ def test_bf16_on_a_gpu_without_it_gets_one_warning(sm, warnings, machine, usable
 def test_muon_under_zero_has_the_losses_of_the_cpu_and_reads_the_gpu_once_a_step(machine, usable):
     def work():
         layout, rows = Layout(dp=2, zero=3), torch.arange(16).view(2, 8)
-        trainer = Trainer(schemes.DENSE, layout, init(), batch=2, seq=8, optimizer="muon")
+        trainer = Trainer(numerics.DENSE, layout, init(), batch=2, seq=8, optimizer="muon")
         tokens, before = rows[trainer.mesh.dp.rank(), None], standin.read_backs()
         losses = [trainer.step(tokens, tokens, 0.01)[0] for _ in range(3)]
         return losses, standin.read_backs() - before

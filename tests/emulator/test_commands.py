@@ -10,7 +10,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 import shardlab
 from shardlab.cli import main
-from shardlab.doctor.cells import LastCell, solved
+from shardlab.doctor.lesson_cells import LastCell, solved
 from shardlab.notebook import magic
 from tests.support import ROOT
 

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import shardlab
-from shardlab.doctor import schemes, timeline
+from shardlab.doctor import numerics, timeline
 from shardlab.parallel.paced import paced_step
 from shardlab.ranks.devices import gpus
 from shardlab.schedule import Costs, generate
@@ -23,9 +23,12 @@ def on_nccl(fn, *args, ranks=2):
     return shardlab.launch(fn, *args, ranks=ranks, backend="nccl", share_gpu=True)
 
 
-@pytest.mark.parametrize("name", schemes.CASES)
-def test_a_scheme_matches_one_process_on_nccl(name):
-    assert schemes.try_case(name, "nccl", share_gpu=True).trouble == ""
+@pytest.mark.parametrize("name", numerics.CASES)
+def test_a_strategy_matches_one_process_on_nccl(name):
+    config, layout = numerics.CASES[name]
+    arguments = config, layout, torch.float32, numerics.baseline(config)
+    run = on_nccl(numerics.strategy_error, *arguments, ranks=layout.ranks)
+    assert max(run.results) <= numerics.tolerance(torch.float32) and run.warnings == []
 
 
 def test_results_come_back_on_the_cpu_wherever_they_are_held():
@@ -41,7 +44,7 @@ def test_results_come_back_on_the_cpu_wherever_they_are_held():
 
 
 def test_a_trace_has_ends_waits_and_arrows():
-    assert timeline.fault(on_nccl(timeline.program).trace) == ""
+    assert timeline.find_problem(on_nccl(timeline.program).trace) == ""
 
 
 def test_paced_stages_run_and_leave_every_action_in_the_trace():

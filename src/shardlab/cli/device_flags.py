@@ -6,7 +6,7 @@ from shardlab.ranks.devices import DeviceRequest
 
 
 def add(parser: argparse.ArgumentParser) -> "argparse._ActionsContainer":
-    """Returns their group, of which only one flag may be given."""
+    """Add the flags, and return their mutually exclusive group."""
     flags = parser.add_argument_group("where the ranks run").add_mutually_exclusive_group()
     flags.add_argument("--cpu", action="store_true", help="use gloo even where there are GPUs")
     flags.add_argument(

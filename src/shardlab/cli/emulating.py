@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from shardlab.model import Config
 
 # The flags of `shardlab train` that change what a step costs, beside the layout's.
-_OF_A_STEP = {"model", "batch", "seq", "precision", "mask_documents", "optimizer"}
+_COST_FLAGS = {"model", "batch", "seq", "precision", "mask_documents", "optimizer"}
 
 
 def add(parser: "argparse._ActionsContainer") -> None:
@@ -42,7 +42,10 @@ def run_script(options: argparse.Namespace, cluster: str, trace: Path | None, ti
 def train(
     args: argparse.Namespace, sizes: dict[str, Any], given: dict[str, Any], unused: list[str]
 ) -> int:
-    """Flags gave the `sizes` of the layout, the `given` settings, and others that are `unused`."""
+    """Run `shardlab train --emulate`.
+
+    `sizes` are the layout's flags, `given` the other settings, and `unused` the flags to ignore.
+    """
     from shardlab.digits import two_digits
     from shardlab.emulator import parse_cluster
     from shardlab.emulator.training import emulate_training
@@ -50,19 +53,19 @@ def train(
     from shardlab.train.job import Settings
 
     cluster, settings = parse_cluster(args.emulate), Settings(**given)
-    others = Layout(**{name: sizes[name] for name in sizes.keys() & {"pp", "cp", "tp"}}).ranks
-    sizes = {"dp": max(1, cluster.gpus // others), **sizes}  # dp takes the GPUs that are left
+    model_ranks = Layout(**{name: sizes[name] for name in sizes.keys() & {"pp", "cp", "tp"}}).ranks
+    sizes = {"dp": max(1, cluster.gpus // model_ranks), **sizes}  # dp takes the GPUs that are left
     layout = Layout(**sizes)
-    config = _sizes_of(settings.model)
+    config = _find_config(settings.model)
     with_muon = ", with Muon" if settings.optimizer == "muon" else ""
     print(
         f"{settings.model}: {config.parameters:,} parameters, {settings.batch:,} × "
         f"{settings.seq:,} tokens per step, in {settings.precision}{with_muon}; {layout}"
     )
-    unused = [f"--{name.replace('_', '-')}" for name in given if name not in _OF_A_STEP] + unused
+    unused = [f"--{name.replace('_', '-')}" for name in given if name not in _COST_FLAGS] + unused
     if unused:
         print(f"One step is emulated, and nothing is read or saved. Left out: {' '.join(unused)}")
-    step = {name: getattr(settings, name) for name in _OF_A_STEP - {"model"}}
+    step = {name: getattr(settings, name) for name in _COST_FLAGS - {"model"}}
     tokens = settings.batch * settings.seq
 
     def speed(run: "Emulation") -> str:
@@ -80,8 +83,8 @@ def train(
     )
 
 
-def _sizes_of(model: str) -> "Config":
-    """Any model that the planner knows, or one on the Hub, of which only the sizes are fetched."""
+def _find_config(model: str) -> "Config":
+    """Find a model that the planner knows, or download only its config from the Hub."""
     from shardlab.planner import find_config
 
     try:
@@ -103,7 +106,7 @@ def _report(
     command: str,
     emulate: Callable[[], "Emulation"],
     trace: Path | None,
-    more: Callable[["Emulation"], str] | None = None,
+    extra_line: Callable[["Emulation"], str] | None = None,
 ) -> int:
     try:
         run = emulate()
@@ -114,7 +117,7 @@ def _report(
         tracing.write(error.trace, trace)
         return 1
     print(run)
-    if more:
-        print(more(run))
+    if extra_line:
+        print(extra_line(run))
     tracing.write(run.trace, trace)
     return 0

@@ -1,4 +1,4 @@
-"""`shardlab run`: torchrun's command line, with the referee watching."""
+"""`shardlab run`: run a script as torchrun does, under the referee."""
 
 import argparse
 import gc
@@ -15,8 +15,8 @@ from shardlab.ranks.scripts import ScriptRun
 from shardlab.trace import stopwatch
 
 _DESCRIPTION = (
-    "Run a script as torchrun would, on one node. A hang ends at once, with the ranks, the calls "
-    "and your lines. It takes torchrun's flags, and those at the end of this page."
+    "Run a script as torchrun would, on one node. A hang is stopped at once, and reported with "
+    "its ranks, calls and source lines. It takes torchrun's flags, and the referee's flags below."
 )
 
 
@@ -24,10 +24,13 @@ def parser() -> argparse.ArgumentParser:
     parser = get_args_parser()
     parser.prog, parser.description = "shardlab run", _DESCRIPTION
     parser.usage = "%(prog)s [FLAGS] SCRIPT [ARGS…]  or  %(prog)s [FLAGS] -m MODULE [ARGS…]"
-    parser.error = _refuse  # type: ignore[method-assign]
-    ours = parser.add_argument_group("the referee's")
+    parser.error = _reject  # type: ignore[method-assign]
+    ours = parser.add_argument_group("referee")
     ours.add_argument(
-        "--time-limit", type=float, metavar="S", help="stop after S seconds, and show each line"
+        "--time-limit",
+        type=float,
+        metavar="S",
+        help="stop after S seconds, and show each rank's line",
     )
     tracing.add(ours)
     where = ours.add_mutually_exclusive_group()
@@ -36,13 +39,13 @@ def parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _refuse(message: str) -> NoReturn:
+def _reject(message: str) -> NoReturn:
     if "training_script" in message:
         message = "name a script, or a module with -m"
     raise InputError(f"{message}. `shardlab run --help` lists the flags.")
 
 
-def _say(text: str) -> None:
+def _notify(text: str) -> None:
     print(f"\nshardlab run: {text}", file=sys.stderr, flush=True)
 
 
@@ -53,23 +56,23 @@ def main(argv: Sequence[str]) -> int:
         tracing.check(trace)
     if (cluster := vars(options).pop("emulate")) is not None:
         return emulating.run_script(options, cluster, trace, timeout)
-    script = ScriptRun(options, cpu, timeout, _say)
+    script = ScriptRun(options, cpu, timeout, _notify)
     try:
         run = script.run()
     except RankError as error:
         if error.raised and error.raised.type != "builtins.SystemExit":
             print(f"\n{error.details}", end="", file=sys.stderr)
-        _say(str(error))
+        _notify(str(error))
         tracing.write(error.trace, trace, script.trace_is_cut)
         gc.freeze()  # Python's last collections, over all of torch, would delay the exit
         return 128 + script.signal if script.signal else 1
     count = len(run.warnings)
-    verdict = f"{count} warning{'s' * (count > 1)}, above" if count else "no warnings"
+    summary = f"{count} warning{'s' * (count > 1)}, above" if count else "no warnings"
     if run.referee_stopped:
-        _say("The script finished, but was not watched.")
+        _notify("The script finished, but was not watched.")
     elif any(run.trace.calls):
-        _say(f"Finished with {verdict}. {stopwatch.table(run.times)}")
+        _notify(f"Finished with {summary}. {stopwatch.table(run.times)}")
     else:
-        _say("The script finished, and no rank communicated.")
+        _notify("The script finished, and no rank communicated.")
     tracing.write(run.trace, trace, run.trace_is_cut)
     return 0

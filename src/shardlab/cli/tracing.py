@@ -16,7 +16,7 @@ def add(parser: "argparse._ActionsContainer") -> None:
 
 
 def check(path: Path) -> None:
-    """Before the run, which may be long."""
+    """Raise `InputError` now if the trace could not be written after the run."""
     if path.is_dir() or not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
         raise InputError(
             f"--trace cannot write {path}: name a file in a folder that you can write."
@@ -25,7 +25,7 @@ def check(path: Path) -> None:
         with path.open("rb") as file:
             if b'"traceEvents"' not in file.read(20):
                 raise InputError(
-                    f"--trace would overwrite {path}, which is no trace: name another."
+                    f"--trace would overwrite {path}, which is not a trace: name another."
                 )
 
 

@@ -1,1 +1,1 @@
-"""What `shardlab doctor` tries on a machine. Each part is a list of tasks for `series` to run."""
+"""The self-tests of `shardlab doctor`. `self_tests` lists them, and `runner` runs them."""

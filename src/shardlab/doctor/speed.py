@@ -1,4 +1,4 @@
-"""A step of GPT-2 on one device, under `Trainer` and in the loop that anyone would write."""
+"""Time a step of GPT-2 on one device, with `Trainer` and with a plain PyTorch loop."""
 
 import statistics
 from collections.abc import Callable
@@ -13,20 +13,20 @@ from shardlab.ranks import clock, init
 from shardlab.train import Layout, Trainer
 
 GPT2 = Config(vocab=50257, positions=1024, layers=12, width=768, heads=12)
-GOAL = 0.05  # of the plain loop's time, that the trainer may add
-RATE = 1e-5
+MAX_OVERHEAD = 0.05  # as a fraction of the plain loop's time
+LR = 1e-5
 
 Step = Callable[[Tensor, Tensor], object]
 
 
 def sizes(on_gpu: bool) -> tuple[int, int, int]:
-    """The batch, the sequence, and the steps that are timed."""
+    """Return the batch size, the sequence length, and the number of timed steps."""
     return (4, 1024, 7) if on_gpu else (1, 128, 11)
 
 
 def _plain_loop(device: torch.device, dtype: torch.dtype) -> Step:
     model = GPT(GPT2).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), LR, fused=True)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
 
     def step(tokens: Tensor, targets: Tensor) -> float:
@@ -44,19 +44,19 @@ def _plain_loop(device: torch.device, dtype: torch.dtype) -> Step:
 
 
 def contenders(device: torch.device, dtype: torch.dtype) -> list[Step]:
-    """Ours, and the plain loop."""
+    """Return two step functions: the trainer's, and the plain loop's."""
     batch, seq, _ = sizes(device.type == "cuda")
     trainer = Trainer(GPT2, Layout(), device, batch=batch, seq=seq, dtype=dtype, clip=1.0)
-    return [partial(trainer.step, lr=RATE), _plain_loop(device, dtype)]
+    return [partial(trainer.step, lr=LR), _plain_loop(device, dtype)]
 
 
 def step_times(dtype: torch.dtype) -> list[float]:
-    """On one rank: the median seconds of ours, and of the plain loop. They take turns."""
+    """Return the median step times of the trainer and the plain loop, which alternate."""
     device = init()
     batch, seq, timed = sizes(device.type == "cuda")
     both = contenders(device, dtype)
     times: list[list[float]] = [[], []]
-    for step in range(2 + timed):  # two warm up
+    for step in range(2 + timed):  # the first two steps are warm-up
         data = text_batch(step, batch, seq, device=device)
         for contender, seconds in zip(both, times):
             start = clock(meet=False)

@@ -1,4 +1,7 @@
-"""Whether a run's trace has all that its timeline draws: on NCCL, that comes from CUDA events."""
+"""Check that a trace has all the times that a timeline needs.
+
+On NCCL they come from CUDA events.
+"""
 
 import torch
 import torch.distributed as dist
@@ -8,7 +11,7 @@ from shardlab.trace import Trace, span
 
 
 def program() -> None:
-    """On two ranks: a call of each form, since each gets its times in another way."""
+    """On two ranks, make one call of each form, since each form is timed differently."""
     x, peer = torch.ones(2**16, device=init()), 1 - dist.get_rank()
     with span("calls"):
         dist.all_reduce(x)
@@ -20,8 +23,8 @@ def program() -> None:
             handle.wait()
 
 
-def fault(trace: Trace) -> str:
-    """What the trace of `program` lacks; empty if nothing."""
+def find_problem(trace: Trace) -> str:
+    """Describe what is missing from the trace of `program`, or return ""."""
     for rank, (calls, spans) in enumerate(zip(trace.calls, trace.spans)):
         if (len(calls), len(spans)) != (5, 1):
             return f"Rank {rank} has {len(calls)} calls and {len(spans)} spans, not 5 and 1."

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from shardlab.digits import duration, size
+from shardlab.digits import duration, format_table, size
 from shardlab.emulator import failures
 from shardlab.emulator.program import Program
 from shardlab.emulator.replay import Mismatch, Replay, Timeline
@@ -16,7 +16,6 @@ from shardlab.hardware import Account, Cluster
 from shardlab.ranks import RankError
 from shardlab.trace import Span, Trace, diagnosis
 from shardlab.trace.record import Emulated, Line, Pause
-from shardlab.trace.stopwatch import align
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,8 +62,7 @@ class Emulation:
             rows.append(
                 (str(rank), f"{len(alike):,}", computing, waits, host, size(sent[rank]), peak)
             )
-        table = align(rows)
-        return "\n".join([head, *table, *(f"Note: {note}." for note in self.notes)])
+        return "\n".join([head, format_table(rows), *(f"Note: {note}." for note in self.notes)])
 
 
 def build_emulation(sample: RankSample, cluster: Cluster, timeout: float | None) -> Emulation:

@@ -70,12 +70,12 @@ def _run(shell: Any, line: str, cell: str) -> None:
     if stubs.hold_up(values):
         return
     arguments = (file, name, source), marshal.dumps(parts), values, bool(options.save_as)
-    run = (_really if options.emulate is None else _emulated)(options, flags, arguments)
+    run = (_run_real if options.emulate is None else _run_emulated)(options, flags, arguments)
     if options.save_as:
         shell.user_ns[options.save_as] = run
 
 
-def _really(options: argparse.Namespace, flags: list[str], arguments: tuple[Any, ...]) -> Any:
+def _run_real(options: argparse.Namespace, flags: list[str], arguments: tuple[Any, ...]) -> Any:
     run = torchrun(
         _execute,
         *arguments,
@@ -90,7 +90,7 @@ def _really(options: argparse.Namespace, flags: list[str], arguments: tuple[Any,
     return run
 
 
-def _emulated(options: argparse.Namespace, flags: list[str], arguments: tuple[Any, ...]) -> Any:
+def _run_emulated(options: argparse.Namespace, flags: list[str], arguments: tuple[Any, ...]) -> Any:
     from shardlab.emulator import SCRIPT_STEPS, emulate, parse_cluster
 
     if options.cpu or options.share_gpu:
@@ -105,7 +105,7 @@ def _emulated(options: argparse.Namespace, flags: list[str], arguments: tuple[An
 
 
 def _compile(source: str, file: str) -> tuple[CodeType, CodeType]:
-    """The cell's statements, and its last expression."""
+    """Compile the cell into two parts: its statements, and its last expression."""
     try:
         tree = ast.parse(source, file)
         last = tree.body[-1] if tree.body else None
@@ -120,9 +120,17 @@ def _compile(source: str, file: str) -> tuple[CodeType, CodeType]:
 
 
 def _notebook_values(namespace: dict[str, Any], parts: tuple[CodeType, ...]) -> dict[str, Any]:
-    steps = [step for code in parts for step in instructions(code)]
-    read = {step.argval for step in steps if step.opname in ("LOAD_NAME", "LOAD_GLOBAL")}
-    assigned = {step.argval for step in steps if step.opname in ("STORE_NAME", "STORE_GLOBAL")}
+    bytecode = [instruction for code in parts for instruction in instructions(code)]
+    read = {
+        instruction.argval
+        for instruction in bytecode
+        if instruction.opname in ("LOAD_NAME", "LOAD_GLOBAL")
+    }
+    assigned = {
+        instruction.argval
+        for instruction in bytecode
+        if instruction.opname in ("STORE_NAME", "STORE_GLOBAL")
+    }
     values = {}
     for name in sorted(read & namespace.keys() - {"__name__", "exit", "quit", "open"}):
         try:
@@ -139,11 +147,13 @@ def _notebook_values(namespace: dict[str, Any], parts: tuple[CodeType, ...]) -> 
 
 
 def _execute(cell: tuple[str, str, str], parts: bytes, values: dict[str, Any], keep: bool) -> Any:
-    """On a rank. The cell shares one namespace with the notebook's functions, as any cell does."""
+    """Run the cell on a rank, in the same namespace as the notebook's functions."""
     register_cell(*cell)
     statements, expression = marshal.loads(parts)
-    homes = (getattr(value, "__globals__", {}) for value in values.values())
-    namespace = next((home for home in homes if home.get("__name__") == "__main__"), {})
+    namespaces = (getattr(value, "__globals__", {}) for value in values.values())
+    namespace = next(
+        (candidate for candidate in namespaces if candidate.get("__name__") == "__main__"), {}
+    )
     namespace.update(values, __name__="__main__", __file__=cell[0])
     exec(statements, namespace)
     result = eval(expression, namespace)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from shardlab.digits import format_table
 from shardlab.trace.matching import Wait
 
 BACKLOG = 500  # a rank's last waits are kept until the other ranks have reported theirs
@@ -100,13 +101,7 @@ def table(times: Sequence[RankTime]) -> str:
             f"{seconds:.{digits}f}" for seconds in (time.compute, time.waiting, time.kept_waiting)
         )
         rows.append((str(rank), compute, waiting, hidden(time), kept))
-    return "\n".join(["Where the time went, in seconds:", *align(rows), _straggler(times)])
-
-
-def align(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Right-align the columns of a table. The tools must work without tabulate."""
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    return ["   ".join(cell.rjust(width) for cell, width in zip(row, widths)) for row in rows]
+    return "\n".join(["Where the time went, in seconds:", format_table(rows), _straggler(times)])
 
 
 def _straggler(times: Sequence[RankTime]) -> str:

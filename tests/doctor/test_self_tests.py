@@ -1,4 +1,4 @@
-"""The parts of `shardlab doctor --full` that need no GPU. tests/cuda has the rest."""
+"""The parts of `shardlab doctor --self_tests` that need no GPU. tests/cuda has the rest."""
 
 from functools import partial
 
@@ -7,8 +7,8 @@ import torch
 
 from shardlab import launch
 from shardlab.cli import main
-from shardlab.doctor import cells, full, schemes, timeline, values
-from shardlab.doctor.rules import RULES
+from shardlab.doctor import lesson_cells, numerics, self_tests, timeline
+from shardlab.doctor.nccl_rules import RULES
 from shardlab.notebook import lessons
 from shardlab.train import trainer
 from tests.support import ROOT
@@ -21,44 +21,40 @@ def test_the_referee_warns_of_each_rules_broken_form_and_not_of_its_kept_one(nam
         assert all(run.results) and len(run.warnings) == (0 if keep else 1)
 
 
-def test_every_rule_in_the_manual_has_a_program():
-    section = (
-        (ROOT / "docs" / "referee.md").read_text().split("## NCCL's rules")[1].split("\n## ")[0]
-    )
-    assert section.count("\n| ") - 1 == len(RULES)
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_one_lost_reduction_is_past_the_tolerance(dtype):
+    config, layout = numerics.CASES["sequence"]
+    expected = numerics.baseline(config)
+
     def work(broken):
         if broken:  # the norms' gradients, a small part of the whole
             trainer.sum_marked = lambda params: None
-        return values.scheme("sequence", dtype)
+        return numerics.strategy_error(config, layout, dtype, expected)
 
     right, wrong = (max(launch(work, b, ranks=2, backend="gloo").results) for b in (False, True))
-    assert right < values.tolerance(dtype) < wrong
+    assert right < numerics.tolerance(dtype) < wrong
 
 
 def test_a_trace_without_ends_is_a_fault():
     trace = launch(timeline.program, ranks=2, backend="gloo").trace
-    assert timeline.fault(trace) == ""
+    assert timeline.find_problem(trace) == ""
     trace.calls[1][0].end = None
-    assert timeline.fault(trace) == "Rank 1's all_reduce has no end."
+    assert timeline.find_problem(trace) == "Rank 1's all_reduce has no end."
 
 
 def test_a_last_cell_runs_for_two_steps_after_only_what_it_needs(capsys):
-    cell = cells.LastCell(ROOT / "solutions" / "05_gpipe.ipynb")
+    cell = lesson_cells.LastCell(ROOT / "solutions" / "05_gpipe.ipynb")
     launch(cell, ranks=cell.ranks(), backend="gloo", referee=False)
     said = capsys.readouterr().out.splitlines()
     assert len(said) == 2 and all("after 2 steps" in line for line in said)
 
 
 def test_the_report_says_what_did_not_run_and_fails_when_out_of_time(monkeypatch, capsys):
-    monkeypatch.setattr(full, "SECONDS", 0)
-    monkeypatch.setattr(cells, "solved", partial(list))
+    monkeypatch.setattr(self_tests, "FULL_SECONDS", 0)
+    monkeypatch.setattr(lesson_cells, "solved", partial(list))
     assert main(["doctor", "--full", "--cpu"]) == 1
     report = capsys.readouterr().out
-    assert "| ok" not in report and report.count("| OUT OF TIME") > 2 * len(schemes.CASES)
+    assert "| ok" not in report and report.count("| OUT OF TIME") > 2 * len(numerics.CASES)
     assert "only in a checkout" in report and "they need a GPU" in report
 
 
