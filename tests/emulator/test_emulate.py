@@ -1,4 +1,4 @@
-"""`shardlab.emulate` on rank code: its roles, its stand-ins, its costs and its errors."""
+"""`shardlab.emulate` on rank code: its roles, its assumptions, its costs and its errors."""
 
 import time
 
@@ -79,7 +79,7 @@ def ring():
     handle.wait()
 
 
-def test_a_ring_of_a_thousand_equals_is_one_role():
+def test_a_ring_of_a_thousand_identical_ranks_is_one_role():
     run = shardlab.emulate(ring, cluster=H100S)
     assert list(run.results) == [0]
     assert run.seconds == pytest.approx(ACCOUNT.message(2 * WIDTH**2, False), rel=0.1)
@@ -129,7 +129,7 @@ def read_values():
     }
 
 
-def test_values_are_exact_where_they_can_be_and_each_stand_in_is_stated():
+def test_values_are_exact_where_they_can_be_and_each_assumption_is_stated():
     run = shardlab.emulate(read_values, cluster="h100:64", also=[1])
     assert (
         run.results[0]
@@ -144,8 +144,8 @@ def test_values_are_exact_where_they_can_be_and_each_stand_in_is_stated():
             "device": ("cuda", True, "nccl", True),
         }
     )
-    for stand_in in values.FINITE, values.EVEN, values.ALIKE:
-        assert any(note.startswith(f"{stand_in} (test_emulate.py, line") for note in run.notes)
+    for assumption in values.FINITE, values.EVEN, values.ALIKE:
+        assert any(note.startswith(f"{assumption} (test_emulate.py, line") for note in run.notes)
 
 
 def kernels():
@@ -184,7 +184,7 @@ def test_operators_cost_what_the_account_says_and_only_the_gpus_tensors_take_roo
     assert run.results[0] == (torch.bfloat16, "cpu")
 
 
-def hoard():
+def allocate_too_much():
     held = [square()]
     if dist.get_rank() == dist.get_world_size() - 1:
         held += [held[0].clone() for _ in range(999)]
@@ -192,7 +192,7 @@ def hoard():
 
 def test_a_run_that_would_not_fit_names_the_rank_the_line_and_all_that_it_needs():
     with pytest.raises(RankError) as raised:
-        shardlab.emulate(hoard, cluster=H100S)
+        shardlab.emulate(allocate_too_much, cluster=H100S)
     text = str(raised.value)
     assert "rank 1023 would run out of memory" in text and "held[0].clone()" in text
     assert "needs 134 GB at its peak, and 72 GB" in text
@@ -204,7 +204,7 @@ def unwritten():
     torch.empty(2, dtype=torch.int64, device=shardlab.init()).tolist()
 
 
-def stray():
+def mixes_devices():
     square() + torch.ones(WIDTH)
 
 
@@ -236,7 +236,7 @@ def waits_for_a_loss():
     [
         (unwritten, r"integers that the emulator does not have(.|\n)*tolist\(\)"),
         (fails_in_backward, r"raised RuntimeError(.|\n)*grad @ grad"),
-        (stray, "one on the GPU and one on the CPU"),
+        (mixes_devices, "one on the GPU and one on the CPU"),
         (mixes_dtypes, "one dtype, not torch.bfloat16 and torch.float32"),
         (lacks_a_token, "token 8192 is not in an embedding of 8192 rows"),
         (sends_from_the_cpu, "NCCL takes only the GPU's"),

@@ -48,10 +48,8 @@ def replayed(*ranks, is_ring=False):
         rank.flush()
         rank.program.peak_bytes = 1
         programs[rank.program.rank] = rank.program
-    representative_of = [rank if rank in programs else 0 for rank in WORLD]
-    return build_emulation(
-        RankSample(programs, representative_of, [list(programs)], is_ring), CLUSTER, None
-    )
+    role_of = [rank if rank in programs else 0 for rank in WORLD]
+    return build_emulation(RankSample(programs, role_of, [list(programs)], is_ring), CLUSTER, None)
 
 
 def all_reduce(members=WORLD):
@@ -123,8 +121,8 @@ def test_a_message_takes_the_link_between_its_ends_in_every_copy(peer):
     receiver.call(("recv", 0, GB))
     programs = {0: sender.program, peer: receiver.program}
     sender.program.peak_bytes = 1
-    representative_of = [peer if rank // peer % 2 else 0 for rank in WORLD]
-    run = build_emulation(RankSample(programs, representative_of, [[0, peer]]), CLUSTER, None)
+    role_of = [peer if rank // peer % 2 else 0 for rank in WORLD]
+    run = build_emulation(RankSample(programs, role_of, [[0, peer]]), CLUSTER, None)
     assert run.seconds == near(ACCOUNT.message(GB, same_node=peer == 1))
     assert run.trace.calls[0][0].partner is run.trace.calls[peer][0]
 

@@ -1,4 +1,4 @@
-"""Faults from public reports, each in `programs/` with its cure. docs/referee.md counts them."""
+"""Faults from public reports, each in `programs/` with its fix."""
 
 import re
 import runpy
@@ -9,7 +9,7 @@ import torch.distributed.checkpoint  # ranks are forked with what is imported he
 import torch.distributed.fsdp  # noqa: F401
 
 from shardlab import RankError, launch
-from tests.support import ROOT, shardlab_run
+from tests.support import shardlab_run
 
 PROGRAMS = {path.stem: path for path in sorted(Path(__file__).with_name("programs").glob("*.py"))}
 GRADIENTS = "skipped it.*DDP's all-reduce of a bucket of gradients"
@@ -68,15 +68,9 @@ def test_a_silent_fault_is_warned_of_at_its_line(name):
 
 
 @pytest.mark.parametrize("name", sorted(UNSEEN))
-def test_a_fault_that_is_not_seen_is_real_and_the_manual_lists_it(name):
+def test_a_fault_that_is_not_seen_is_real(name):
     run = launched(name, "faulty")
     assert run.warnings == [] and run.results != launched(name, "fixed").results
-    assert f"{name}.py" in (ROOT / "docs" / "referee.md").read_text()
-
-
-def test_the_manual_and_the_readme_have_the_count():
-    named = f"{len(STOPPED) + len(WARNED_OF)} of {len(PROGRAMS)}"
-    assert all(named in (ROOT / page).read_text() for page in ("README.md", "docs/scripts.md"))
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from shardlab.ranks.elastic import OWN_STORE, private_meeting
+from shardlab.ranks.elastic import PRIVATE_STORE, private_rendezvous
 from shardlab.ranks.starter import python_environment
 from tests.support import shardlab_run
 
@@ -41,16 +41,16 @@ def test_a_frameworks_script_is_left_as_it_is(script, needs, arguments, tmp_path
     watched = shardlab_run(path, tmp_path / "watched", *arguments, env=environment)
     assert watched.returncode == 0 and "Finished with no warnings" in watched.stderr, watched.stderr
 
-    # The plain run meets through a file too, so that nothing listens beyond this machine.
+    # The plain run also uses a file rendezvous, so that nothing listens beyond this machine.
     start = (
-        "import runpy, sys; from shardlab.ranks.rank import meet_through_files; "
-        "meet_through_files(sys.argv.pop(1)); del sys.argv[0]; "
+        "import runpy, sys; from shardlab.ranks.rank import use_file_rendezvous; "
+        "use_file_rendezvous(sys.argv.pop(1)); del sys.argv[0]; "
         "runpy.run_path(sys.argv[0], run_name='__main__')"
     )
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python"]
-    command += [f"--{name}={value}" for name, value in private_meeting(tmp_path).items()]
+    command += [f"--{name}={value}" for name, value in private_rendezvous(tmp_path).items()]
     command += [sys.executable, "-c", start, tmp_path, path, tmp_path / "plain", *arguments]
-    plain = subprocess.run(command, env=environment | OWN_STORE, capture_output=True, text=True)
+    plain = subprocess.run(command, env=environment | PRIVATE_STORE, capture_output=True, text=True)
     assert findings(watched.stdout) == findings(plain.stdout)
 
 

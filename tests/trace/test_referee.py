@@ -64,7 +64,7 @@ def test_a_long_run_is_judged_to_its_end_in_bounded_memory(monkeypatch):
 
 
 @pytest.fixture
-def no_patience(monkeypatch):
+def no_delay(monkeypatch):
     monkeypatch.setattr(referee, "NCCL_PATIENCE", -1)
     monkeypatch.setattr(referee, "MATCHED_PATIENCE", -1)
 
@@ -80,18 +80,18 @@ def both_send_first(**how):
 def test_on_nccl_a_cycle_is_a_hang_only_once_the_gpus_have_stayed_in_it(request):
     stopped, queued = both_send_first(), both_send_first(reached=False)
     assert not stopped.verdict()
-    request.getfixturevalue("no_patience")
+    request.getfixturevalue("no_delay")
     assert stopped.verdict().startswith("Deadlock: ranks 0 → 1 → 0") and not queued.verdict()
 
 
-def test_on_nccl_small_messages_that_got_through_are_only_warned_of(no_patience):
+def test_on_nccl_small_messages_that_got_through_are_only_warned_of(no_delay):
     run = both_send_first(until=1.0)
     assert not run.verdict()
     assert run.referee.warnings()[0].startswith("This finished, but may hang on NCCL")
 
 
 @pytest.mark.parametrize("is_batched", [False, True])
-def test_on_nccl_calls_that_have_met_but_block_each_other_are_explained(no_patience, is_batched):
+def test_on_nccl_calls_that_are_matched_but_block_each_other_are_explained(no_delay, is_batched):
     run = Ranks(on_nccl=True)
     for rank in 0, 1:
         more = {"peer": 1 - rank, "batch": 0 if is_batched else None}

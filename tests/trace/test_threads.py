@@ -24,7 +24,7 @@ def save_in_the_background(folder, own_group):
     saving.result()
 
 
-def test_async_save_on_the_training_group_is_named_with_its_cure(tmp_path):
+def test_async_save_on_the_training_group_is_named_with_its_fix(tmp_path):
     try:
         (text,) = run(save_in_the_background, tmp_path, False).warnings
     except RankError as error:  # which of the two depends on the race

@@ -25,9 +25,9 @@ def choose_devices(request: DeviceRequest, full: bool) -> DeviceRequest:
         raise InputError("this is the login node: run `srun --nodes=1 --ntasks=1 shardlab doctor`")
     if request.share_gpu or request.backend == "nccl":
         choose(1, request)  # raises if there is no GPU
-    return (
-        replace(request, share_gpu=request.share_gpu or full) if gpus() else DeviceRequest("gloo")
-    )
+    if not gpus():
+        return DeviceRequest("gloo")
+    return replace(request, share_gpu=request.share_gpu or full)
 
 
 def gpu_count(devices: DeviceRequest) -> int:

@@ -9,11 +9,7 @@ from torch import Tensor
 
 from shardlab.emulator.plans import map_tensors
 from shardlab.emulator.tensors import NAME, is_on_gpu
-from shardlab.torch_private import (
-    FUSED,
-    add_kernel,
-    differentiable_attention,
-)
+from shardlab.torch_private import FUSED, add_kernel, differentiable_attention
 
 # What CUDA's autocast does to the operators that a transformer or a convolutional network has.
 _TO_HALF = (

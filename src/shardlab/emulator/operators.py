@@ -15,7 +15,6 @@ from shardlab.emulator.plans import (
     make_plan,
     map_tensors,
     result_device,
-    tensors_of,
 )
 from shardlab.emulator.program_recorder import ProgramRecorder
 from shardlab.emulator.tensors import Allocator, TensorSpec, block_of, is_on_gpu
@@ -30,6 +29,7 @@ from shardlab.torch_private import (
     tensors_are_faked,
     use_meta_kernels,
 )
+from shardlab.trace.operations import tensors_in
 
 Handler = Callable[[Any, Any, Any], Any]  # takes an operator, its args and its kwargs
 
@@ -88,7 +88,7 @@ class EmulationMode(DispatchMode):
         return self._run_data_dependent if _NEEDS_VALUES & set(operator.tags) else self._compute
 
     def _decompose(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        if any(tensor.is_meta for tensor in tensors_of((args, kwargs))):
+        if any(tensor.is_meta for tensor in tensors_in((args, kwargs))):
             return operator(*args, **kwargs)
         with self:
             return run_cpu_kernel(operator, *args, **kwargs)
@@ -118,8 +118,8 @@ class EmulationMode(DispatchMode):
         if plan.device_kind == "meta":
             return assemble(plan.result, inputs, map(_on_meta, plan.made))
 
-        for place, size in plan.resized:
-            self.allocator.resize(inputs[place], size)
+        for position, size in plan.resized:
+            self.allocator.resize(inputs[position], size)
         made = [self.allocator.tensor(*new) for new in plan.made]
         if plan.cost_in_tf32 and costs.uses_tf32(operator):
             self.recorder.kernel(*plan.cost_in_tf32)
@@ -128,24 +128,22 @@ class EmulationMode(DispatchMode):
         if plan.may_have_values:
             self.tracker.propagate(plan, args, kwargs, inputs, made)
         else:
-            for place in plan.changed:
-                block_of(inputs[place]).values = None
-        return (
-            made[0]
-            if type(plan.result) is TensorSpec
-            else assemble(plan.result, inputs, iter(made))
-        )
+            for position in plan.changed:
+                block_of(inputs[position]).values = None
+        if type(plan.result) is TensorSpec:
+            return made[0]
+        return assemble(plan.result, inputs, iter(made))
 
     def _plan(self, operator: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Plan | None:
         """Return None if torch can run it unchanged: on `meta`, or on small CPU tensors."""
-        place = result_device(operator, inputs, kwargs.get("device"))
-        is_host_alone = place == "host" and not any(map(is_on_gpu, inputs))
-        if place == "meta" and not any(map(is_on_gpu, inputs)):
+        device_kind = result_device(operator, inputs, kwargs.get("device"))
+        is_host_alone = device_kind == "host" and not any(map(is_on_gpu, inputs))
+        if device_kind == "meta" and not any(map(is_on_gpu, inputs)):
             return None
         if is_host_alone and not host.may_be_large(args, inputs):
             return None
         try:
-            plan = make_plan(self.recorder.account, operator, place, args, kwargs)
+            plan = make_plan(self.recorder.account, operator, device_kind, args, kwargs)
         except NotImplementedError:
             if is_host_alone:
                 return None
@@ -155,13 +153,13 @@ class EmulationMode(DispatchMode):
             ) from None
         if is_host_alone:
             return plan if host.large_outputs(plan, inputs) else None
-        if place == "gpu" and costs.lacks_bf16(self.recorder.account, operator, inputs):
+        if device_kind == "gpu" and costs.lacks_bf16(self.recorder.account, operator, inputs):
             self.recorder.note(costs.NO_BF16)
-        plan.may_have_values = place == "gpu" and values.may_have_values(plan, inputs)
+        plan.may_have_values = device_kind == "gpu" and values.may_have_values(plan, inputs)
         return plan
 
     def _on_host(self, plan: Plan, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
-        is_from_gpu = any(is_on_gpu(inputs[place]) for place in plan.read)
+        is_from_gpu = any(is_on_gpu(inputs[position]) for position in plan.read)
         if is_from_gpu and not kwargs.get("non_blocking"):
             self.recorder.synchronize(self.recorder.now())
         if host.is_left_blank(plan, inputs):
@@ -174,9 +172,9 @@ class EmulationMode(DispatchMode):
             return host.blank_result(plan, inputs)
         contents = [
             self.tracker.read(tensor)
-            if place in plan.read or tensor.is_cpu
+            if position in plan.read or tensor.is_cpu
             else host.zeros(TensorSpec.like(tensor))
-            for place, tensor in enumerate(inputs)
+            for position, tensor in enumerate(inputs)
         ]
         return values.on_cpu(plan.operator, args, kwargs, contents)
 
@@ -206,7 +204,7 @@ class EmulationMode(DispatchMode):
 
     def _run_data_dependent(self, operator: Any, args: Any, kwargs: Any) -> Any:
         """Run an operator such as `item` or `nonzero`, which blocks the host."""
-        inputs = tensors_of((args, kwargs))
+        inputs = tensors_in((args, kwargs))
         if not any(map(is_on_gpu, inputs)):
             return operator(*args, **kwargs)
         if kwargs.get("output_size") is not None:

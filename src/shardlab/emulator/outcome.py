@@ -107,13 +107,10 @@ def build_emulation(sample: RankSample, cluster: Cluster, timeout: float | None)
             f"the code was stopped at step {len(stopped[0].updates)} of its optimizer"
         )
     results = {r: pickle.loads(p.result) if p.result else None for r, p in programs.items()}
-    seconds, report_notes = (
-        window[1] - window[0],
-        report_notes + [sample.caveat] * bool(sample.caveat),
-    )
-    return Emulation(
-        cluster, seconds, fullest.peak_bytes, trace, results, report_notes, window, timed
-    )
+    if sample.caveat:
+        report_notes.append(sample.caveat)
+    seconds, peak = window[1] - window[0], fullest.peak_bytes
+    return Emulation(cluster, seconds, peak, trace, results, report_notes, window, timed)
 
 
 def _updates(timeline: Timeline) -> list[float]:
@@ -152,7 +149,7 @@ def _trace(sample: RankSample, timelines: dict[int, Timeline], cluster: Cluster)
     }
     shown_as = _shown_as(sample)
     roles: dict[int, list[int]] = defaultdict(list)
-    for rank, representative in enumerate(sample.representative_of):
+    for rank, representative in enumerate(sample.role_of):
         roles[shown_as[representative]].append(rank)
     end = max(each.streams[0] for each in timelines.values())
     # A rank that has finished, or is stuck, is idle until the last one has.
@@ -161,10 +158,10 @@ def _trace(sample: RankSample, timelines: dict[int, Timeline], cluster: Cluster)
         for rank in roles
     }
     return Trace(
-        [timelines[representative].calls for representative in sample.representative_of],
-        [spans[representative] for representative in sample.representative_of],
-        [timelines[representative].memory for representative in sample.representative_of],
-        [sample.programs[representative].peak_bytes for representative in sample.representative_of],
+        [timelines[representative].calls for representative in sample.role_of],
+        [spans[representative] for representative in sample.role_of],
+        [timelines[representative].memory for representative in sample.role_of],
+        [sample.programs[representative].peak_bytes for representative in sample.role_of],
         Emulated(cluster.label, dict(roles), pauses, cluster.per_node, (0.0, end)),
     )
 

@@ -11,6 +11,7 @@ from shardlab.emulator import costs
 from shardlab.emulator.tensors import TensorSpec, is_on_gpu
 from shardlab.hardware import Account
 from shardlab.torch_private import operator_arguments, operator_name
+from shardlab.trace.operations import tensors_in
 
 DeviceKind = Literal["gpu", "host", "meta"]
 _MIXING = {"copy_", "_foreach_copy_", "index", "index_put_", "index_put", "_index_put_impl_"}
@@ -71,13 +72,9 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     return change(value) if isinstance(value, Tensor) else value
 
 
-def tensors_of(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(found.append, value)
-    return found
-
-
-def make_plan(account: Account, operator: Any, place: DeviceKind, args: Any, kwargs: Any) -> Plan:
+def make_plan(
+    account: Account, operator: Any, device_kind: DeviceKind, args: Any, kwargs: Any
+) -> Plan:
     def on_meta(tensor: Tensor) -> Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
@@ -87,24 +84,24 @@ def make_plan(account: Account, operator: Any, place: DeviceKind, args: Any, kwa
     kwargs = kwargs | {name: unplaced[name] for name in unplaced if name in kwargs}
     if "device" in formals and formals["device"].kwarg_only:
         kwargs["device"] = unplaced["device"]
-    inputs = tensors_of((args, kwargs))
+    inputs = tensors_in((args, kwargs))
     shapes = [tensor.shape for tensor in inputs]
     named = dict(zip(formals, args)) | kwargs
     result = operator(*args, **kwargs)
 
     index = {id(tensor): number for number, tensor in enumerate(inputs)}
-    made = [tensor for tensor in tensors_of(result) if id(tensor) not in index]
-    changed = tensors_of([value for name, value in named.items() if formals[name].is_write])
-    unread = tensors_of([value for name, value in named.items() if formals[name].is_out])
+    made = [tensor for tensor in tensors_in(result) if id(tensor) not in index]
+    changed = tensors_in([value for name, value in named.items() if formals[name].is_write])
+    unread = tensors_in([value for name, value in named.items() if formals[name].is_out])
     if not costs.reads_first_argument(operator_name(operator)):
-        unread += tensors_of(args[:1])
+        unread += tensors_in(args[:1])
     read = [tensor for tensor in inputs if not any(tensor is other for other in unread)]
     in_order = {name: named.get(name, formal.default_value) for name, formal in formals.items()}
     work = operator, in_order, read, changed + made, result
     in_tf32 = costs.in_tf32(account, operator, read)
     return Plan(
         operator,
-        place,
+        device_kind,
         map_tensors(
             lambda t: Input(index[id(t)]) if id(t) in index else TensorSpec.like(t), result
         ),

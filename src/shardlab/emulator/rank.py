@@ -1,17 +1,16 @@
 """The main program of one emulated rank. It patches torch, so it needs its own process."""
 
-import io
 import os
 import signal
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import cloudpickle
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -24,6 +23,7 @@ from shardlab.emulator.program_recorder import ProgramRecorder
 from shardlab.emulator.tensors import is_on_gpu
 from shardlab.hardware import Account, Cluster
 from shardlab.ranks.outcome import Raised, format_traceback
+from shardlab.ranks.packing import pack_result
 from shardlab.trace.patching import around
 from shardlab.trace.recorder import record_with
 
@@ -41,9 +41,9 @@ class EmulationJob:
 
 
 class _StopAfterSteps(BaseException):
-    """Not an `Exception`, so that the user's own handlers let it pass.
+    """Stops the user's code. It is not an `Exception`, so the user's handlers let it pass.
 
-    It carries how many steps and spans the program had, since `finally` may add more.
+    Its arguments are the program's numbers of steps and spans, since `finally` blocks may add more.
     """
 
 
@@ -87,14 +87,16 @@ def run(
         _set_deadline(job.timeout and job.start_time + job.timeout)
         with operators:
             result = job.function(*job.args)
-        program.result = _pack(result)
+        program.result = pack_result(result, _reduce_to_meta)
     except _StopAfterSteps as stop:
         recorder.flush()
         program.was_stopped, (steps, spans) = True, stop.args
         del program.steps[steps:], program.spans[spans:]
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code:
-            _report(error, program)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            files.explain(error)
+            program.error, program.details = Raised.of(error), format_traceback(error)
     signal.setitimer(signal.ITIMER_REAL, 0)
     sys.stdout.flush()
     recorder.close()
@@ -109,12 +111,6 @@ def _set_deadline(deadline: float | None) -> None:
         signal.signal(signal.SIGALRM, stop)
         # Repeat the alarm, since an exception that is raised in a destructor is lost.
         signal.setitimer(signal.ITIMER_REAL, max(0.01, deadline - time.time()), 0.5)
-
-
-def _report(error: BaseException, program: Program) -> None:
-    signal.setitimer(signal.ITIMER_REAL, 0)
-    files.explain(error)
-    program.error, program.details = Raised.of(error), format_traceback(error)
 
 
 def _mark_updates(recorder: ProgramRecorder, max_steps: int | None) -> None:
@@ -135,9 +131,8 @@ def _mark_updates(recorder: ProgramRecorder, max_steps: int | None) -> None:
             recorder.program.updates.append(recorder.now())
             live_bytes.append(recorder.memory.live)
             if len(recorder.program.updates) == max_steps:
-                _note_memory_growth(
-                    recorder, live_bytes[1:]
-                )  # the first update makes the optimizer's state
+                # Skip the first update, which creates the optimizer's state.
+                _note_memory_growth(recorder, live_bytes[1:])
                 raise _StopAfterSteps(len(recorder.program.steps), len(recorder.program.spans))
 
     register_optimizer_step_pre_hook(mark)
@@ -149,18 +144,7 @@ def _note_memory_growth(recorder: ProgramRecorder, live_bytes: list[int]) -> Non
         recorder.note(f"memory grows by {size(gains[-1])} per step, so a longer run needs more")
 
 
-class _WithoutValues(cloudpickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, Tensor) and is_on_gpu(obj):
-            return _on_meta, (tuple(obj.shape), obj.dtype)
-        return super().reducer_override(obj)
-
-
-def _on_meta(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
-def _pack(result: Any) -> bytes:
-    buffer = io.BytesIO()
-    _WithoutValues(buffer).dump(result)
-    return buffer.getvalue()
+def _reduce_to_meta(value: Any) -> Any:
+    if isinstance(value, Tensor) and is_on_gpu(value):
+        return partial(torch.empty, dtype=value.dtype, device="meta"), (tuple(value.shape),)
+    return None

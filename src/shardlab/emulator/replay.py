@@ -229,9 +229,7 @@ class Replay:
             return self._group(call.group, call.members)[2] == 1
         if (call.rank, call.peer) not in self._same_node:
             per_node, apart = self._account.cluster.per_node, call.peer - call.rank
-            copies = [
-                r for r, role in enumerate(self._sample.representative_of) if role == call.rank
-            ]
+            copies = [r for r, role in enumerate(self._sample.role_of) if role == call.rank]
             is_inside = all(r // per_node == (r + apart) // per_node for r in copies)
             self._same_node[call.rank, call.peer] = is_inside
         return self._same_node[call.rank, call.peer]

@@ -29,7 +29,7 @@ class RankSample:
     """The ranks that were run, and the ranks that each of them represents."""
 
     programs: dict[int, Program]  # those to replay; or the one that failed
-    representative_of: list[int] = field(default_factory=list)  # for each rank of the world
+    role_of: list[int] = field(default_factory=list)  # for each rank of the world
     peer_groups: list[list[int]] = field(default_factory=list)  # of those that were run
     is_ring: bool = False  # rank 0 also represents its neighbors
     caveat: str = ""
@@ -62,9 +62,7 @@ class _Runner:
                 if probe in self.programs:
                     self.pool.stop()
                     return None
-            elif len(peer_group) > MAX_ROLES and all(
-                r in self.programs for r in peer_group[:_RING_SAMPLE]
-            ):
+            elif len(peer_group) > MAX_ROLES and self._have_run(peer_group[:_RING_SAMPLE]):
                 raise InputError(
                     f"more than {MAX_ROLES} ranks with different work send each other messages, "
                     "and the emulator would have to run them all: use collectives, or fewer GPUs"
@@ -76,6 +74,9 @@ class _Runner:
                 self._raise_first_error(peer_group, is_final=True)
                 return peer_group
 
+    def _have_run(self, ranks: list[int]) -> bool:
+        return all(rank in self.programs for rank in ranks)
+
     def _is_ring(self, peer_group: list[int]) -> bool:
         sample = [self.programs.get(rank) for rank in peer_group[:_RING_SAMPLE]]
         return len(peer_group) > _RING_SAMPLE and all(
@@ -85,11 +86,8 @@ class _Runner:
     def _retry_with_new_integers(self, ranks: list[int]) -> None:
         for rank in ranks:
             program = self.programs.get(rank)
-            if (
-                program
-                and lacks_values(program)
-                and program.missing_integers & self.pool.known_integers.keys()
-            ):
+            new = program.missing_integers & self.pool.known_integers.keys() if program else None
+            if program and new and lacks_values(program):
                 del self.programs[rank]
 
     def _raise_first_error(self, peer_group: list[int], is_final: bool) -> None:
@@ -108,47 +106,41 @@ def lacks_values(program: Program) -> bool:
 
 def _tile(peer_group: list[int], ranks: int) -> list[int]:
     """Return each rank's role, if the world consists of shifted copies of the peer group."""
-    representative_of = [-1] * ranks
+    role_of = [-1] * ranks
     for first in range(ranks):
-        if representative_of[first] < 0:
+        if role_of[first] < 0:
             for role in peer_group:
-                if first + role < ranks and representative_of[first + role] < 0:
-                    representative_of[first + role] = role
-    return representative_of
+                if first + role < ranks and role_of[first + role] < 0:
+                    role_of[first + role] = role
+    return role_of
 
 
 def _choose_sample(runner: _Runner, also: list[int], is_uniform: bool) -> RankSample:
     ranks, programs = runner.job.cluster.gpus, runner.programs
     last = ranks - 1
     peer_group = runner.run([0], probe=0 if is_uniform else last)
-    representative_of = _tile(sorted(peer_group or [0]), ranks)
+    role_of = _tile(sorted(peer_group or [0]), ranks)
     probe = programs.get(last)
-    last_fits_role = (
-        not probe or lacks_values(probe) or probe.is_similar_to(programs[representative_of[last]])
-    )
-    last_fits_role = last_fits_role and not (probe and probe.error and not lacks_values(probe))
+    if probe is None or lacks_values(probe):  # there is nothing to compare
+        last_fits_role = True
+    else:
+        last_fits_role = not probe.error and probe.is_similar_to(programs[role_of[last]])
     is_quick = programs[0].kernels * ranks <= _FEW_KERNELS
     if ranks <= _FEW_RANKS and not is_uniform and (is_quick or not last_fits_role):
         also = list(range(ranks))
     if last_fits_role and not also:
         roles = sorted(peer_group or [0])
-        return RankSample(
-            {role: programs[role] for role in roles},
-            representative_of,
-            [roles],
-            is_ring=not peer_group,
-        )
+        return RankSample({r: programs[r] for r in roles}, role_of, [roles], is_ring=not peer_group)
 
     # Rank 0 may be the exception, so let the second copy of its peer group represent the rest.
-    second = next((rank for rank in range(ranks) if representative_of[rank] != rank), 0)
-    everyone = runner.run(
-        list(dict.fromkeys([0, *also, *([] if last_fits_role else [second, last])]))
-    )
+    second = next((rank for rank in range(ranks) if role_of[rank] != rank), 0)
+    extra = [] if last_fits_role else [second, last]
+    everyone = runner.run(list(dict.fromkeys([0, *also, *extra])))
     assert everyone is not None
     ran, shift = set(everyone), 0 if last_fits_role else second
-    representative_of = [
+    role_of = [
         rank if rank in ran else role + shift if role + shift in ran else role
-        for rank, role in enumerate(representative_of)
+        for rank, role in enumerate(role_of)
     ]
     caveat = ""
     if not last_fits_role and len(ran) < ranks:
@@ -161,10 +153,7 @@ def _choose_sample(runner: _Runner, also: list[int], is_uniform: bool) -> RankSa
         if not any(rank in earlier for earlier in peer_groups):
             peer_groups.append(sorted(runner.peer_group_of([rank])))
     return RankSample(
-        {rank: programs[rank] for rank in sorted(ran)},
-        representative_of,
-        peer_groups,
-        caveat=caveat,
+        {rank: programs[rank] for rank in sorted(ran)}, role_of, peer_groups, caveat=caveat
     )
 
 

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from shardlab.emulator import costs
-from shardlab.emulator.plans import Plan, map_tensors, tensors_of
+from shardlab.emulator.plans import Plan, map_tensors
 from shardlab.emulator.program_recorder import ProgramRecorder
 from shardlab.emulator.tensors import KnownValues, TensorSpec, block_of
 from shardlab.errors import InputError
 from shardlab.torch_private import operator_name
 from shardlab.trace import lines
+from shardlab.trace.operations import tensors_in
 
 MAX_INTEGERS, MAX_FLOATS = 2**24, 64  # in a tensor that keeps its values
 _MAX_RANDOM_FLOATS = 2**22  # floats, from the operators below
@@ -172,11 +173,8 @@ class ValueTracker:
         ]
         unknown: list[KnownValues | None] = [None] * len(dtypes)
         unknown_inputs = [position for position in plan.read if known[position] is None]
-        if (
-            unknown_inputs
-            and operator_name(plan.operator) in _SELECTION_OPERATORS
-            and torch.int64 in dtypes
-        ):
+        selects = operator_name(plan.operator) in _SELECTION_OPERATORS and torch.int64 in dtypes
+        if unknown_inputs and selects:
             return _even_choices(plan, args, kwargs) + unknown[len(plan.made) :]
         if unknown_inputs and any(map(_is_float, dtypes)):
             return unknown
@@ -204,7 +202,7 @@ class ValueTracker:
             result = on_cpu(plan.operator, args, kwargs, contents)
         except (RuntimeError, IndexError):  # the CPU lacks the kernel, or fails on an assumed value
             return unknown
-        new = [out for out in tensors_of(result) if not any(out is old for old in contents)]
+        new = [out for out in tensors_in(result) if not any(out is old for old in contents)]
         return [
             *(KnownValues.of(out, layout, assumptions) for out, layout in zip(new, plan.made)),
             *changed,
@@ -232,12 +230,9 @@ def _writable(tensor: Tensor, assumptions: frozenset[str]) -> KnownValues | None
     if not is_small(tensor.dtype, block.nbytes):
         return None
     if block.values is None:
-        is_whole = tensor.nbytes == block.nbytes
-        return (
-            KnownValues(torch.zeros(block.nbytes, dtype=torch.uint8), assumptions)
-            if is_whole
-            else None
-        )
+        if tensor.nbytes != block.nbytes:
+            return None
+        return KnownValues(torch.zeros(block.nbytes, dtype=torch.uint8), assumptions)
     data = block.values.data
     if block.values.is_uniform:
         data = data.to(tensor.dtype).repeat(block.nbytes // tensor.element_size()).view(torch.uint8)

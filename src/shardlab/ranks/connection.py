@@ -118,10 +118,8 @@ class Connection:
                         self.recorder.clock.flush()
                     self.send("where", lines.stack(frame))
                 elif command == "threads":
-                    communicating_threads = (
-                        self.recorder.communicating_threads if self.recorder else set()
-                    )
-                    self.send("threads", threads.busy(communicating_threads))
+                    known = self.recorder.communicating_threads if self.recorder else set()
+                    self.send("threads", threads.busy(known))
                 elif command == "stop recording":
                     self.recording = False
                 else:

@@ -38,12 +38,7 @@ _NEEDS_NCCL = (
     "{why}, so gloo replaces NCCL. It lacks some of NCCL's features, such as lists of tensors "
     "of unequal sizes. If the script relies on that, pad them, or use GPUs."
 )
-_MEMORY_STATISTICS = (
-    "memory_allocated",
-    "max_memory_allocated",
-    "memory_reserved",
-    "max_memory_reserved",
-)
+_MEMORY_STATS = "memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"
 
 
 class Event:
@@ -132,7 +127,7 @@ def _answers() -> dict[Any, Answers]:
         torch.cuda: {
             **fake_cuda.describe_gpu("CPU", memory, has_bf16=True),
             **for_both,
-            **dict.fromkeys(_MEMORY_STATISTICS, 0),
+            **dict.fromkeys(_MEMORY_STATS, 0),
             "memory_summary": "No GPU is in use.",
             "mem_get_info": (memory, memory),
             "current_device": local_rank,

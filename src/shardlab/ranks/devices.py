@@ -186,10 +186,8 @@ def join(device_request: DeviceRequest) -> torch.device:
         options["store"] = store = dist.PrefixStore(
             f"shardlab/{attempt}/{next(_group_counter)}", store
         )
-        choice, is_printer = (
-            _agree_on_backend(store, rank, ranks, local_ranks, device_request),
-            local_rank == 0,
-        )
+        choice = _agree_on_backend(store, rank, ranks, local_ranks, device_request)
+        is_printer = local_rank == 0
     else:
         for variable in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
             os.environ.setdefault(variable, LOOPBACK)

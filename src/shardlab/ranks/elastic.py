@@ -22,7 +22,7 @@ from shardlab.ranks.starter import warm_fork_server
 from shardlab.ranks.supervisor import let_ranks_exit, supervise
 
 PRIVATE_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # goes with `private_rendezvous`
-_DEVICE_COUNTS: dict[str, Callable[[], int]] = {
+_COUNTERS: dict[str, Callable[[], int]] = {
     "gpu": gpus,
     "cpu": lambda: os.cpu_count() or 1,
     "auto": lambda: gpus() or os.cpu_count() or 1,
@@ -46,7 +46,7 @@ class Flags:
         options = parser.parse_args([*words, "-m", RANK_MODULE])
         if options.training_script != RANK_MODULE:
             _reject_flags(f"{options.training_script!r} is neither a flag nor a flag's value")
-        if options.nproc_per_node not in _DEVICE_COUNTS:
+        if options.nproc_per_node not in _COUNTERS:
             _parse_rank_count(options.nproc_per_node)
         nodes = options.nnodes.split(":")
         if not all(part.isdecimal() and int(part) for part in nodes):
@@ -58,13 +58,9 @@ class Flags:
 
     def ranks_here(self) -> int:
         if self.per_node == "gpu" and not gpus():
-            problem = (
-                gpu_probe.probe().problem or "Give a number of ranks, which can run on the CPU."
-            )
+            problem = gpu_probe.probe().problem or "Give a number of ranks to run on the CPU."
             raise InputError(f"--nproc-per-node gpu finds no GPU that torch can use. {problem}")
-        count = (
-            _DEVICE_COUNTS[self.per_node]() if self.per_node in _DEVICE_COUNTS else self.per_node
-        )
+        count = _COUNTERS[self.per_node]() if self.per_node in _COUNTERS else self.per_node
         return _parse_rank_count(str(count))
 
     def for_ranks(self, ranks: int, allocated: int) -> Self:
@@ -73,11 +69,11 @@ class Flags:
         if allocated > 1 and not flags.given("--nnodes"):
             flags = replace(flags, words=(*flags.words, f"--nnodes={allocated}"), nodes=allocated)
         if not flags.given("--nproc-per-node"):
-            per_node_count = str(ranks // flags.nodes or 1)
-            words = (*flags.words, f"--nproc-per-node={per_node_count}")
-            flags = replace(flags, words=words, per_node=per_node_count)
+            per_node = str(ranks // flags.nodes or 1)
+            words = (*flags.words, f"--nproc-per-node={per_node}")
+            flags = replace(flags, words=words, per_node=per_node)
         # A word such as "gpu" is counted later, by each node for itself.
-        if flags.per_node not in _DEVICE_COUNTS:
+        if flags.per_node not in _COUNTERS:
             flags.require_total(ranks)
         return flags
 
@@ -177,9 +173,9 @@ def run_on_this_node(
     if job.ranks:
         flags.require_total(job.ranks)
     ranks, one_node, limit = flags.ranks_here(), flags.nodes == 1, wall_clock(job.timeout)
-    backend = (
-        announce(choose(ranks, device_request), notify) if one_node else device_request.backend
-    )
+    backend = device_request.backend  # on several nodes, the ranks agree on one later
+    if one_node:
+        backend = announce(choose(ranks, device_request), notify)
     request = LaunchRequest(job.packed, ranks, backend or "", job.mode)
     environment = rank_environment(backend, ranks, one_node, device_request.share_gpu)
     environment["PYTHONSAFEPATH"] = "1"

@@ -86,17 +86,20 @@ def pack_call(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
         ) from None
 
 
-class _ResultPickler(cloudpickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, torch.TypedStorage) and (on_cpu := storage_on_cpu(obj)) is not obj:
-            return on_cpu.__reduce__()
-        return super().reducer_override(obj)
+def _reduce_to_cpu(value: Any) -> Any:
+    if isinstance(value, torch.TypedStorage) and (on_cpu := storage_on_cpu(value)) is not value:
+        return on_cpu.__reduce__()
+    return None
 
 
-def pack_result(value: Any) -> bytes:
-    """Pickle `value` with all its tensors moved to the CPU: the caller may have no such GPU."""
-    buffer = io.BytesIO()
-    _ResultPickler(buffer).dump(value)
+def pack_result(value: Any, reduce: Callable[[Any], Any] = _reduce_to_cpu) -> bytes:
+    """Pickle a rank's result. By default tensors move to the CPU, as the caller may have no GPU."""
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, obj: Any) -> Any:
+            return reduce(obj) or super().reducer_override(obj)
+
+    Pickler(buffer := io.BytesIO()).dump(value)
     return buffer.getvalue()
 
 

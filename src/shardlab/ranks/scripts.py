@@ -153,11 +153,8 @@ class ScriptRun:
         """Called while the ranks run. Returns the reason to stop them, if there is one."""
         self._print_new_warnings(listener.referee.warning_log.found.values())
         is_silent = time.monotonic() - listener.last_event_time > STALL_SECONDS
-        if (
-            is_silent
-            and listener.last_event_time > self._stall_reported_at
-            and listener.referee.unmatched_calls()
-        ):
+        is_new = listener.last_event_time > self._stall_reported_at
+        if is_silent and is_new and listener.referee.unmatched_calls():
             places = listener.locate_ranks()
             self._stall_reported_at = listener.last_event_time
             silence = f"No call for {STALL_SECONDS:g} s"

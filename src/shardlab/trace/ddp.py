@@ -120,9 +120,8 @@ class _ModelMonitor:
         self.at_step[key] = self.recorder.reductions
         self.steps[key] += 1
         step = self.steps[key]
-        if (
-            step.bit_count() == 1 or step % COMPARE_EVERY == 0
-        ) and not self.recorder.clock.capturing:
+        is_due = step.bit_count() == 1 or step % COMPARE_EVERY == 0
+        if is_due and not self.recorder.clock.capturing:
             with self.recorder.inspector.paused():
                 sums = _fingerprints(params)
             self.recorder.emit(

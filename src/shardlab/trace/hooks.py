@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import count
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -31,17 +32,7 @@ from shardlab.trace.rank_state import PendingCall
 from shardlab.trace.recorder import Recorder
 
 # The methods of a ProcessGroup that return a handle all begin with one of these.
-_COMMUNICATION_PREFIXES = (
-    "send",
-    "recv",
-    "all",
-    "_all",
-    "reduce",
-    "_reduce",
-    "broadcast",
-    "gather",
-    "scatter",
-)
+_PREFIXES = ("send", "recv", "all", "_all", "reduce", "_reduce", "broadcast", "gather", "scatter")
 
 
 class _NcclHandles:
@@ -49,9 +40,7 @@ class _NcclHandles:
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        self.calls: weakref.WeakKeyDictionary[dist.Work, list[PendingCall]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self.calls: WeakKeyDictionary[dist.Work, list[PendingCall]] = WeakKeyDictionary()
         self.batch: list[PendingCall] = []  # torch returns one handle for these when the batch ends
 
     def posted(self, work: dist.Work | None, calls: list[PendingCall]) -> None:
@@ -89,7 +78,7 @@ def install(recorder: Recorder) -> None:
 
 
 def _watch_handles(recorder: Recorder, nccl_handles: _NcclHandles) -> None:
-    handles: weakref.WeakKeyDictionary[dist.Work, PendingCall] = weakref.WeakKeyDictionary()
+    handles: WeakKeyDictionary[dist.Work, PendingCall] = WeakKeyDictionary()
     thread, is_measured = recorder.thread, recorder.options.memory
 
     def dropped(call: PendingCall) -> None:
@@ -120,7 +109,7 @@ def _watch_handles(recorder: Recorder, nccl_handles: _NcclHandles) -> None:
         return work
 
     for name in dir(dist.ProcessGroup):
-        if name.startswith(_COMMUNICATION_PREFIXES) or name == "barrier":
+        if name.startswith(_PREFIXES) or name == "barrier":
             around(dist.ProcessGroup, name)(post)
 
     @around(dist.Work, "wait")

@@ -85,11 +85,8 @@ class _Interceptor:
         is_message = call.kind in ("send", "recv")
         if "reduce" in call.kind and (fields["numel"] > 1 or in_backward()):
             recorder.reductions += 1
-        if (
-            call.kind in ("all_gather", "all_to_all")
-            and call.is_user_call
-            and recorder.options.warnings_on
-        ):
+        is_gather = call.kind in ("all_gather", "all_to_all")
+        if is_gather and call.is_user_call and recorder.options.warnings_on:
             recorder.gathers.track(call, fields["members"].index(dist.get_rank()))
         if call.gpu is not None:
             return  # NCCL refuses what it cannot send, and streams may order a buffer's uses

@@ -19,14 +19,8 @@ MAX_CALLERS = 4  # the outermost are kept, since the user's entry point is among
 
 _RANKS = Path(__file__).parent.with_name("ranks")
 _LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), "<frozen", "<eval_with")
-_HIDDEN_MODULES = (
-    *(
-        f"shardlab.{name}"
-        for name in ("trace", "ranks", "emulator", "notebook.magic", "torch_private")
-    ),
-    "shardgrade",
-    "torch.",
-)
+_TOOLS = ("trace", "ranks", "emulator", "notebook.magic", "torch_private")
+_HIDDEN_MODULES = (*(f"shardlab.{name}" for name in _TOOLS), "shardgrade", "torch.")
 _TEXTBOOK_MODULES = tuple(
     f"shardlab.{package}"
     for package in ("model", "data", "parallel", "train", "planner", "emulator.training")

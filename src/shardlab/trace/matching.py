@@ -142,11 +142,8 @@ class Matching:
     def waits_for(self, rank: int) -> list[Call]:
         """Return the unmatched calls that block this rank."""
         wait = self.wait_of(rank)
-        return (
-            [c for c in wait.calls if c in self._open or c in self._unmatched_messages]
-            if wait
-            else []
-        )
+        calls = wait.calls if wait else []
+        return [call for call in calls if call in self._open or call in self._unmatched_messages]
 
     def finished_without(self, call: Call) -> list[int]:
         """Return the ranks that ended without matching this call, if it can never finish."""

@@ -53,6 +53,8 @@ def _argument_names(operator: Any) -> list[str]:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, dict):
+        value = list(value.values())
     if isinstance(value, (list, tuple)):
         return [tensor for item in value for tensor in tensors_in(item)]
     return [value] if isinstance(value, Tensor) else []

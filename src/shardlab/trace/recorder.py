@@ -133,9 +133,8 @@ class Recorder:
             return
         number, indices, gpu = next(self._waits), [call.index for call in calls], calls[0].gpu
         thread = call_sites.thread_name()
-        line = (
-            call_sites.current_site(thread)[0].lines if calls[0].is_async else None
-        )  # None: the call's own
+        # A blocking call waits where it was made, so it needs no line of its own.
+        line = call_sites.current_site(thread)[0].lines if calls[0].is_async else None
         if gpu is None:
             self.emit("wait", number, indices, line, thread, time.monotonic())
         else:

@@ -256,8 +256,5 @@ class Referee:
 
 
 def _has_lasted(wait: Wait | None, seconds: float) -> bool:
-    return (
-        wait is not None
-        and wait.observed_at is not None
-        and time.monotonic() - wait.observed_at > seconds
-    )
+    since = wait.observed_at if wait else None
+    return since is not None and time.monotonic() - since > seconds
