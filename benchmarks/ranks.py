@@ -117,7 +117,7 @@ def diagnosing_a_script(folder: Path) -> None:
     print(f"`shardlab run`, from a ring of receives to its exit, worst of 5: {max(delays):.2f} s\n")
 
 
-def step_when_told(address: str) -> None:
+def step_on_request(address: str) -> None:
     init()
     model = GPT(Config(vocab=256, positions=128, layers=4, width=256, heads=4))
     optimizer = torch.optim.Adam(model.parameters())
@@ -155,13 +155,13 @@ def stepper(address: Path, start: Callable[[str], object]) -> Iterator[Callable[
 
 def watching(folder: Path) -> None:
     def launched(referee: bool) -> Callable[[str], object]:
-        return partial(launch, step_when_told, ranks=2, backend="gloo", referee=referee)
+        return partial(launch, step_on_request, ranks=2, backend="gloo", referee=referee)
 
     def as_a_script(address: str) -> None:
-        text = f"from benchmarks.ranks import step_when_told\nstep_when_told({address!r})"
+        text = f"from benchmarks.ranks import step_on_request\nstep_on_request({address!r})"
         run_script(folder / "steps.py", text, 2)
 
-    plain_torchrun = partial(torchrun, step_when_told, ranks=2, backend="gloo")
+    plain_torchrun = partial(torchrun, step_on_request, ranks=2, backend="gloo")
     print("| a step | ms with the referee | ms without | ratio | pairs |\n|---|---|---|---|---|")
     for name, watched, plain in [
         ("`shardlab run`", as_a_script, plain_torchrun),

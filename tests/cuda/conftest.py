@@ -20,5 +20,5 @@ def machine(monkeypatch):
 def usable(monkeypatch):
     """Call it with a number of GPUs, to spare the launcher the seconds of examining them."""
     return lambda count: monkeypatch.setattr(
-        gpu_probe, "ask", lambda *_: gpu_probe.GpuReport((*range(count),))
+        gpu_probe, "probe_in_subprocess", lambda *_: gpu_probe.GpuReport((*range(count),))
     )

@@ -34,7 +34,7 @@ def error_of(case, dtype):
 
 def on_nccl(ranks, work):
     (outcome,) = run_tasks([Task("", ranks, work, seconds=600)], DeviceRequest("nccl"))
-    assert outcome.error == ""
+    assert (outcome.backend, outcome.error) == ("nccl", "")
     return outcome
 
 

@@ -65,8 +65,8 @@ def test_a_long_run_is_judged_to_its_end_in_bounded_memory(monkeypatch):
 
 @pytest.fixture
 def no_delay(monkeypatch):
-    monkeypatch.setattr(referee, "NCCL_PATIENCE", -1)
-    monkeypatch.setattr(referee, "MATCHED_PATIENCE", -1)
+    monkeypatch.setattr(referee, "NCCL_HANG_SECONDS", -1)
+    monkeypatch.setattr(referee, "MATCHED_HANG_SECONDS", -1)
 
 
 def both_send_first(**how):

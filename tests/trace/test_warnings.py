@@ -175,7 +175,7 @@ RIGHT = {
 def test_a_silent_fault_gets_one_warning_with_its_line(case):
     program, says = WRONG[case]
     (warning,) = launch(program, ranks=2, backend="gloo", timeout=60).warnings
-    assert re.search(says, warning, re.S) and "test_doubts.py, line" in warning
+    assert re.search(says, warning, re.S) and "test_warnings.py, line" in warning
 
 
 @pytest.mark.parametrize("case", RIGHT)

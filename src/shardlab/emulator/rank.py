@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -146,5 +145,10 @@ def _note_memory_growth(recorder: ProgramRecorder, live_bytes: list[int]) -> Non
 
 def _reduce_to_meta(value: Any) -> Any:
     if isinstance(value, Tensor) and is_on_gpu(value):
-        return partial(torch.empty, dtype=value.dtype, device="meta"), (tuple(value.shape),)
+        return _on_meta, (tuple(value.shape), value.dtype)
     return None
+
+
+def _on_meta(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Pickled in place of `torch.empty`, which is patched in this process."""
+    return torch.empty(shape, dtype=dtype, device="meta")

@@ -100,8 +100,8 @@ def _init(call):
 
 def _split(call, parent):
     color, key = call.op, call.peer
-    wishes = yield from parent.meet("split", (color, key, parent.rank, os.urandom(8).hex()))
-    members = sorted(device_request for device_request in wishes if device_request[0] == color)
+    requests = yield from parent.meet("split", (color, key, parent.rank, os.urandom(8).hex()))
+    members = sorted(request for request in requests if request[0] == color)
     if color == NO_COLOR:
         ctypes.c_void_p.from_address(call.target).value = None
     else:
