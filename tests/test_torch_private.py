@@ -261,7 +261,7 @@ torch.ops.aten.nonzero(x)
 assert seen == [torch.ops.aten.nonzero.default]
 param = torch.nn.Parameter(torch.ones(1))
 param.data = x
-dist.Backend.register_backend("ours", private.silent_backend, extended_api=True, devices=["ours"])
+dist.Backend.register_backend("ours", private.fake_backend, extended_api=True, devices=["ours"])
 dist.init_process_group("ours", rank=5, world_size=9, store=dist.HashStore())
 assert (dist.get_rank(), dist.get_world_size()) == (5, 9)
 private.set_on_builtin(torch.device, "type", "changed")

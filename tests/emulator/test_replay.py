@@ -99,7 +99,7 @@ def test_a_side_stream_holds_up_only_what_follows_its_event():
     done = rank.now()
     rank.switch_to(0)
     rank.kernel(all_reduce() / 2)
-    rank.follow(0, done)
+    rank.wait_for_event(0, done)
     rank.kernel(1)
     run = replayed(rank)
     assert (run.seconds, run.idle(0)) == (near(1 + all_reduce()), near(all_reduce() / 2))
