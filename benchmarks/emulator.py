@@ -68,7 +68,7 @@ def error(run):
     def step():
         if job.software.scores != "fused":
             gpt.causal_attention = stored_scores
-        sizes = job.config, layout, job.batch, job.seq, DTYPES[job.precision]
+        sizes = job.model, layout, job.batch, job.seq, DTYPES[job.precision]
         training._step(*sizes, mask_documents=False, optimizer="adamw")
 
     job, layout = run.job, run.layout

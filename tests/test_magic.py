@@ -82,9 +82,12 @@ shardlab.launch(time.sleep, 60, ranks=2)
 }
 
 
-@pytest.fixture(scope="module")
-def shown():
-    cells = [nbformat.v4.new_code_cell(source) for source in CELLS.values()]
+RARE = {"script", "deadlock", "crash", "warning"}  # each starts torchrun, which takes seconds
+
+
+def outputs_of(names):
+    """Run those cells. The others become `pass`, so that every cell keeps its number."""
+    cells = [nbformat.v4.new_code_cell(CELLS[name] if name in names else "pass") for name in CELLS]
     notebook = nbformat.v4.new_notebook(cells=cells)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -95,14 +98,25 @@ def shown():
     }
 
 
+@pytest.fixture(scope="module")
+def shown():
+    return outputs_of(CELLS.keys() - RARE)
+
+
+@pytest.fixture(scope="module")
+def rare():
+    return outputs_of({"set-up", *RARE})
+
+
 def test_a_cell_sees_the_notebooks_functions_classes_and_values(shown):
     assert sorted(shown["values"].splitlines()) == ["[rank 0] hello 1", "[rank 1] hello 1"]
     assert shown["saved"] == "[1.0, 7.0] [1, 1]\n"
 
 
-def test_an_ordinary_script_runs_under_the_real_torchrun_and_the_referee(shown):
-    assert shown["script"].count("sum 3 True") == 2
-    assert "Warning: This finished on gloo, but may hang on NCCL" in shown["script"]
+@pytest.mark.extended
+def test_an_ordinary_script_runs_under_the_real_torchrun_and_the_referee(rare):
+    assert rare["script"].count("sum 3 True") == 2
+    assert "Warning: This finished on gloo, but may hang on NCCL" in rare["script"]
 
 
 def test_a_failure_shows_its_first_cause_once_at_the_learners_line(shown):
@@ -111,8 +125,12 @@ def test_a_failure_shows_its_first_cause_once_at_the_learners_line(shown):
         "  cell 5, line 4    broken(1)",
         '  cell 1, line 10   return x / "two"',
     ]
-    assert "Deadlock" in shown["deadlock"] and "cell 6, line 3" in shown["deadlock"]
-    assert "Rank 0 crashed: its process was ended with exit code 7" in shown["crash"]
+
+
+@pytest.mark.extended
+def test_a_deadlock_and_a_crash_are_named(rare):
+    assert "Deadlock" in rare["deadlock"] and "cell 6, line 3" in rare["deadlock"]
+    assert "Rank 0 crashed: its process was ended with exit code 7" in rare["crash"]
 
 
 def test_a_cell_that_cannot_run_says_why_in_one_line(shown):
@@ -127,5 +145,6 @@ def test_stop_prints_one_line(shown):
     assert shown["stop"] == shown["stop the ranks"] == "KeyboardInterrupt: you stopped this cell."
 
 
-def test_a_warning_of_every_rank_is_shown_once(shown):
-    assert re.fullmatch(r"\[rank \d\] UserWarning at cell \d+, line 2: mind\n", shown["warning"])
+@pytest.mark.extended
+def test_a_warning_of_every_rank_is_shown_once(rare):
+    assert re.fullmatch(r"\[rank \d\] UserWarning at cell \d+, line 2: mind\n", rare["warning"])

@@ -173,6 +173,7 @@ dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     subprocess.run([sys.executable, "-c", start + script], check=True)
 
 
+@pytest.mark.extended
 def test_operators_of_intercept_on_profiling_and_wrap_factories():
     in_a_process("""
 seen = []
@@ -191,6 +192,7 @@ assert torch.ones(1).dtype == torch.zeros_like(torch.Tensor(1)).dtype == torch.i
 """)
 
 
+@pytest.mark.extended
 def test_parameters_awaited_and_fsdp_module_name():
     in_a_process("""
 from torch.distributed.fsdp import fully_shard

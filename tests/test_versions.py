@@ -32,6 +32,7 @@ def test_the_constraints_replace_no_torch_and_no_ipywidgets():
     assert not {"torch", "ipywidgets"} & pins("constraints.txt").keys()
 
 
+@pytest.mark.extended
 def test_a_source_tree_launches_trains_and_is_examined_without_jupyter(tmp_path):
     # No .pth file is read, so neither is the link to this checkout. Only the script names `src`.
     python = tmp_path / "env" / "bin" / "python"

@@ -75,6 +75,7 @@ def test_a_script_gets_what_torchrun_gives_it(script, tmp_path, as_module):
     ]
 
 
+@pytest.mark.extended
 def test_what_works_is_not_stopped_and_the_table_names_the_slow_rank(script):
     done = shardlab_run(script("""
         x = torch.ones(2)
@@ -94,6 +95,7 @@ def test_what_works_is_not_stopped_and_the_table_names_the_slow_rank(script):
     assert "The others waited most for rank 1" in done.stderr
 
 
+@pytest.mark.extended
 def test_everyday_calls_on_a_gpu_run_on_the_cpu(script):
     body = """
         import io

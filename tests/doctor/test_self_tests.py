@@ -22,6 +22,7 @@ def test_the_referee_warns_of_each_rules_broken_form_and_not_of_its_kept_one(nam
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.extended
 def test_one_lost_reduction_is_past_the_tolerance(dtype):
     config, layout = numerics.CASES["sequence"]
     expected = numerics.baseline(config)

@@ -25,6 +25,7 @@ has_namespaces = (
 needs_namespaces = pytest.mark.skipif(not has_namespaces, reason="needs mount namespaces")
 WITHOUT_PRIVILEGES = ["bwrap", "--dev-bind", "/", "/", "--unshare-user", "--cap-drop", "ALL"]
 IN_A_CONTAINER = [*WITHOUT_PRIVILEGES, "--disable-userns"]
+IN_BWRAP = [needs_namespaces, needs("bwrap"), pytest.mark.extended]
 AS_A_USER = [*WITHOUT_PRIVILEGES, "--uid", "1234", "--gid", "1234"]
 
 
@@ -32,8 +33,8 @@ AS_A_USER = [*WITHOUT_PRIVILEGES, "--uid", "1234", "--gid", "1234"]
     ("wrapper", "without", "outcome"),
     [
         pytest.param([], [], "seen", marks=needs_namespaces),
-        pytest.param(AS_A_USER, [], "seen", marks=[needs_namespaces, needs("bwrap")]),
-        pytest.param(IN_A_CONTAINER, [], "stopped", marks=[needs_namespaces, needs("bwrap")]),
+        pytest.param(AS_A_USER, [], "seen", marks=IN_BWRAP),
+        pytest.param(IN_A_CONTAINER, [], "stopped", marks=IN_BWRAP),
         ([], ["enter_read_only_namespace", "deny_writes_outside"], "stopped"),
     ],
     ids=["overlay", "overlay without root", "no namespaces", "no help from the system"],
@@ -85,6 +86,7 @@ def test_other_ranks_find_a_file_that_rank_0_prepared(tmp_path):
 
 @needs_namespaces
 @needs("bwrap")
+@pytest.mark.extended
 def test_without_namespaces_a_write_stops_the_run_at_the_users_line(tmp_path):
     writes.make_files(tmp_path)
     script = "import shutil, torch\ntorch.save({}, 'old.txt')\nshutil.rmtree('best', True)"

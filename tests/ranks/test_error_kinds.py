@@ -51,6 +51,7 @@ def test_an_exception_is_named_by_its_class_whatever_its_text_says():
     assert (error.kind, error.raised.type) == ("exception", "builtins.ValueError")
 
 
+@pytest.mark.extended
 def test_a_rank_that_is_killed_under_torchrun_has_the_same_kind():
     with pytest.raises(RankError) as caught:
         torchrun(FAILURES["killed"], ranks=1, backend="gloo")

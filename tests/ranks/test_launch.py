@@ -51,10 +51,12 @@ def test_a_global_may_share_its_name_with_a_module_of_torchs():
     assert launch(namespace["read"], ranks=2).results == [5, 6]
 
 
+@pytest.mark.extended
 def test_thirty_two_ranks_launch():
     assert launch(total, ranks=32).results == [32] * 32
 
 
+@pytest.mark.extended
 def test_ranks_are_spawned_where_fork_is_unsafe(monkeypatch):
     monkeypatch.setenv("SHARDLAB_START", "spawn")
     run = launch(lambda: (total(), "shardlab.ranks.rank" in psutil.Process().cmdline()), ranks=2)
@@ -135,7 +137,7 @@ SCRIPT = """
 """
 
 
-@pytest.mark.parametrize("start", ["launch", "torchrun"])
+@pytest.mark.parametrize("start", ["launch", pytest.param("torchrun", marks=pytest.mark.extended)])
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["interrupted", "killed"])
 def test_a_script_with_no_main_guard_that_is_stopped_leaves_no_process(start, how, tmp_path):
     (tmp_path / "pids").mkdir()
@@ -152,7 +154,7 @@ def test_a_script_with_no_main_guard_that_is_stopped_leaves_no_process(start, ho
     assert gone(family)
 
 
-@pytest.mark.parametrize("start", [launch, torchrun])
+@pytest.mark.parametrize("start", [launch, pytest.param(torchrun, marks=pytest.mark.extended)])
 def test_what_one_node_starts_listens_on_loopback_only(start):
     def addresses():
         total()
@@ -175,6 +177,7 @@ def test_messages_reach_the_callback_in_order_and_before_an_exception():
     assert received == [(0, {"step": step, "text": "x" * 3000}) for step in range(300)]
 
 
+@pytest.mark.extended
 def test_messages_come_back_through_srun(tmp_path, monkeypatch):
     srun = tmp_path / "srun"  # runs its command as the only node
     srun.write_text(
@@ -193,6 +196,7 @@ def test_messages_come_back_through_srun(tmp_path, monkeypatch):
     assert received == {0: {"node": "a"}}
 
 
+@pytest.mark.extended
 def test_launches_at_the_same_time_do_not_interfere():
     with ThreadPoolExecutor(2) as pool:
         runs = pool.map(lambda ranks: launch(total, ranks=ranks), [2, 3, 3, 2])

@@ -183,7 +183,10 @@ def diagnosis(fn, *args, ranks=2, timeout=60):
     return caught.value
 
 
-@pytest.mark.parametrize("setting", [in_world, in_subgroup, in_backward])
+@pytest.mark.parametrize(
+    "setting",
+    [in_world, *(pytest.param(s, marks=pytest.mark.extended) for s in (in_subgroup, in_backward))],
+)
 @pytest.mark.parametrize(("fault", "what", "fix"), FAULTS, ids=[f[0].__name__ for f in FAULTS])
 def test_a_fault_is_named_with_its_line_and_a_fix(fault, what, fix, setting):
     a = int(setting is in_subgroup)

@@ -117,6 +117,10 @@ def test_the_safe_idioms_get_none(ranks):
 RANKS, GROUPS = 4, [(0, 1, 2, 3), (0, 1), (1, 2, 3)]
 
 
+def seeds(count, quick):
+    return [pytest.param(n, marks=[] if n < quick else pytest.mark.extended) for n in range(count)]
+
+
 def right_program(rng):
     """Each rank's part of one global sequence of steps, which is safe by construction."""
     rows = [[("all_reduce", g, 0, 1) for g in GROUPS if rank in g] for rank in range(RANKS)]
@@ -149,7 +153,7 @@ def perform(rows):
             getattr(dist, kind)(x, peer, group)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(12, quick=2))
 def test_a_random_right_program_passes(seed):
     rows = right_program(random.Random(seed))
     run = launch(perform, rows, ranks=RANKS, backend="gloo")
@@ -158,7 +162,7 @@ def test_a_random_right_program_passes(seed):
     assert [sum(c.sent for c in calls if c.kind == "send") for calls in run.trace.calls] == sends
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", seeds(24, quick=3))
 def test_a_random_program_with_one_fault_is_diagnosed(seed):
     rng = random.Random(seed)
     rows = right_program(rng)
@@ -170,7 +174,7 @@ def test_a_random_program_with_one_fault_is_diagnosed(seed):
         launch(perform, rows, ranks=RANKS, backend="gloo", timeout=60)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", seeds(6, quick=1))
 def test_a_random_program_with_one_unbatched_ring_is_warned_of(seed):
     rng = random.Random(seed)
     rows = right_program(rng)

@@ -126,6 +126,7 @@ def test_adams_update_has_the_same_memory_whether_it_is_measured_or_remembered(o
     assert scratch[0] == scratch[1] == scratch[2] >= 12_000 > scratch[3] > 0
 
 
+@pytest.mark.extended
 def test_a_functional_collectives_result_is_freed_at_once_however_busy_gloos_threads_are():
     def gather_and_drop():
         from torch.distributed import _functional_collectives as functional

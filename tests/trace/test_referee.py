@@ -41,6 +41,7 @@ def calls_alive():
     return sum(type(thing) is Call for thing in gc.get_objects())
 
 
+@pytest.mark.extended
 def test_a_long_run_is_judged_to_its_end_in_bounded_memory(monkeypatch):
     monkeypatch.setattr(referee, "MAX_RECORDS", 100)
     run, alive, of_other_tests = Ranks(), [], calls_alive()

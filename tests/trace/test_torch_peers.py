@@ -57,8 +57,9 @@ def pipeline(schedule, placement):
         placement == "v" and torch.__version__.startswith("2.11."),
         reason="in torch 2.11 the rank at the turn of the V sends to itself, which gloo cannot",
     )
+    marks = [unusable] if schedule is pipelining.Schedule1F1B else [unusable, pytest.mark.extended]
     expected = [n * ACTIVATION for n in crossings]
-    return pytest.param(build, expected, id=schedule.__name__, marks=unusable)
+    return pytest.param(build, expected, id=schedule.__name__, marks=marks)
 
 
 PEERS = pytest.mark.parametrize(

@@ -69,12 +69,10 @@ def train(
     tokens = settings.batch * settings.seq
 
     def speed(run: "Emulation") -> str:
-        from shardlab.train.counts import Counts
-
         rate = tokens / run.seconds / cluster.gpus
         peak = cluster.fp32_tflops if settings.precision == "fp32" else cluster.tflops
-        mfu = rate * Counts(config).flops_per_token(settings.seq) / (1e12 * peak)
-        speed = f"about {two_digits(rate)} tokens a second a GPU"
+        mfu = rate * config.flops_per_token(settings.seq) / (1e12 * peak)
+        speed = f"about {two_digits(rate)} tokens per second per GPU"
         of_peak = f"of {peak:g} TFLOP/s in {settings.precision}"
         return f"That is {speed}: MFU {mfu:.0%} (causal count) {of_peak}."
 
