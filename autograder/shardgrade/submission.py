@@ -62,8 +62,10 @@ class SavedCell:
         return False
 
     def defines(self, name: str) -> bool:
+        if not self.is_code or name not in self.source:  # far quicker than the pattern
+            return False
         pattern = rf"^(?:(?:def|class)\s+{name}\b|{name}\s*=[^=])"
-        return self.is_code and bool(re.search(pattern, self.source, re.MULTILINE))
+        return bool(re.search(pattern, self.source, re.MULTILINE))
 
 
 @dataclass

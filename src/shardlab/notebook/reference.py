@@ -20,6 +20,8 @@ LINK = re.compile(r"(?<=\]\()[\w./-]+(?=(?:#[\w-]*)?\))")  # the path in [text](
 
 _LINKED = (
     "README.md",
+    "CHANGELOG.md",
+    "CONTRIBUTING.md",
     "LICENSE",
     "docs/*.md",
     "docs/*.pdf",
