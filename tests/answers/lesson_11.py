@@ -278,7 +278,7 @@ ANSWERS = [
         def sp_block(x, w, head_dim, group=None):
             _, g_bar = g_and_g_bar(group)
             y = F.layer_norm(x, x.shape[-1:], w["norm1"], w["norm1_bias"])
-            y = causal_attention(gathered_linear(y, w["qkv"], w["qkv_bias"], group), head_dim)
+            y = causal_heads(gathered_linear(y, w["qkv"], w["qkv_bias"], group), head_dim)
             x = x + g_bar(y @ w["out"].T) + w["out_bias"]
             y = F.layer_norm(x, x.shape[-1:], w["norm2"], w["norm2_bias"])
             y = F.gelu(gathered_linear(y, w["up"], w["up_bias"], group), approximate="tanh")
@@ -294,7 +294,7 @@ ANSWERS = [
             _, g_bar = g_and_g_bar(group)
             p = dist.get_world_size(group)
             y = F.layer_norm(x, x.shape[-1:], w["norm1"], w["norm1_bias"])
-            y = causal_attention(gathered_linear(y, w["qkv"], w["qkv_bias"], group), head_dim)
+            y = causal_heads(gathered_linear(y, w["qkv"], w["qkv_bias"], group), head_dim)
             x = x + g_bar(F.linear(y, w["out"], w["out_bias"].detach() / p))
             y = F.layer_norm(x, x.shape[-1:], w["norm2"], w["norm2_bias"])
             y = F.gelu(gathered_linear(y, w["up"], w["up_bias"], group), approximate="tanh")
