@@ -36,7 +36,7 @@ from tests.autograder.classroom import (
     shardgrade,
     staged,
 )
-from tests.support import ROOT
+from tests.support import ROOT, mostly_extended
 from tests.system import wait_for
 
 
@@ -325,7 +325,7 @@ def ring_shift(tensor):
     )
 
 
-@pytest.mark.parametrize("broken", ["missing", "ineffective"])
+@pytest.mark.parametrize("broken", mostly_extended(["missing", "ineffective"]))
 def test_without_a_sandbox_grading_stops_unless_told_to_go_on(broken, course, monkeypatch, capsys):
     save(course / "submitted" / "ada" / LESSON / "work.ipynb", blank())
     monkeypatch.setenv(results.NO_SANDBOX, "0")

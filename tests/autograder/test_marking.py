@@ -140,6 +140,7 @@ def test_a_second_command_waits_for_the_first(small, capsys):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+@pytest.mark.extended
 def test_what_sudo_makes_goes_to_the_instructor(tmp_path, monkeypatch):
     course = tmp_path / "course"
     monkeypatch.setenv("SUDO_UID", "4321")

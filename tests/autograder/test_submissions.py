@@ -198,6 +198,7 @@ def test_the_command_scores_files_and_gives_a_bad_one_a_status(tmp_path, capsys)
     assert other["score"] is None and "no exercise of any lesson" in other["status"]
 
 
+@pytest.mark.extended
 def test_a_folder_shows_progress_and_takes_the_solved_copy_over_the_blank(tmp_path, capsys):
     save(tmp_path / f"{LESSON} (1).ipynb", work(only=["ring_shift"]))
     for name, notebook in released_lessons().items():

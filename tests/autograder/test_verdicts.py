@@ -34,6 +34,7 @@ def test_the_criteria_after_an_exception_are_judged_though_it_reads_as_a_time_li
     assert [verdict.mark for verdict in report.verdicts] == ["FAIL", "ok"]
 
 
+@pytest.mark.extended
 def test_only_a_stub_counts_as_not_attempted(tmp_path, grader):
     broken = "def ring_shift(tensor, x=int('not attempted')): pass"
     path = save(tmp_path / "work.ipynb", work(only=[], ring_shift=broken))

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, seed, settings
-from hypothesis import strategies as st
+from hypothesis import example, given, seed, settings
+from hypothesis import example, strategies as st
 
 from shardgrade.judge import PackedAnswer
 from shardgrade.problems.expressions import NotAQuantity
@@ -171,6 +171,7 @@ def expressions(draw, decimal_mark, depth=2):
 
 @seed(28)
 @settings(max_examples=400, deadline=None, database=None)
+@example((1000, "max(1.1,1_000)"))
 @given(expressions(".") | expressions(","))
 def test_what_a_person_meant_is_one_of_the_readings_or_they_are_asked(written):
     value, text = written

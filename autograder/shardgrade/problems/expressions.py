@@ -67,8 +67,8 @@ _FILLER = re.compile(
     r"|(?<=[\d) ])x\s*$"  # a ratio, as in 2.5x
 )
 _TOKEN = re.compile(
-    r"(\s*)((?:\d[\d_]*(?:[.,]\d+)*\.?|\.\d+)(?:[eE][-+]?\d+)?|log2|x(?=\d)|[A-Za-z]+(?:/s\b)?"
-    r"|\*\*|\S)"
+    r"(\s*)((?:\d[\d_]*(?:[.,]\d[\d_]*)*\.?|\.\d+)(?:[eE][-+]?\d+)?|log2|x(?=\d)"
+    r"|[A-Za-z]+(?:/s\b)?|\*\*|\S)"
 )
 _WITH_POINT = re.compile(r"(?:[1-9]\d{0,2}(?:,\d{3})+|\d*)(?:\.\d*)?(?:e[-+]?\d+)?")
 _SWAP_SEPARATORS = str.maketrans(",.", ".,")
