@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 from hypothesis import example, given, seed, settings
-from hypothesis import example, strategies as st
+from hypothesis import strategies as st
 
 from shardgrade.judge import PackedAnswer
 from shardgrade.problems.expressions import NotAQuantity
