@@ -14,10 +14,11 @@ from pathlib import Path
 import psutil
 import torch
 
+from benchmarks.fitting import tables
 from shardlab.emulator import emulate, training
 from shardlab.model import gpt
 from shardlab.parallel.precision import DTYPES
-from shardlab.planner import published, tables
+from shardlab.planner import published
 from tests.course.test_emulated_cells import LESSONS
 
 LLAMA = "train --model llama3-70b --emulate h100:1024 --seq 8192 --precision bf16 --tp 8 --sp"

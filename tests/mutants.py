@@ -14,7 +14,7 @@ from shardgrade.catalogue import find
 from shardgrade.judge import PackedAnswer, first_failure
 from shardgrade.trial import Trial
 from shardlab.notebook import lessons
-from shardlab.ranks.starter import warm_fork_server
+from shardlab.ranks.fork_client import warm_fork_server
 from tests.answers import as_in_a_kernel, equivalents_of, right, solved
 
 TARGET = 0.95

@@ -12,7 +12,7 @@ from torch.utils._device import _device_constructors
 
 import shardlab
 from shardlab.notebook import lessons
-from shardlab.ranks.starter import python_environment
+from shardlab.ranks.fork_client import python_environment
 
 ROOT = Path(__file__).parent.parent
 RUN_ON_DEVICES = ("shardlab.model", "shardlab.data", "shardlab.parallel", "shardlab.train")

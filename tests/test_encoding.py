@@ -30,13 +30,13 @@ def test_every_lesson_is_read_as_it_was_written():
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
 def test_unicode_is_read_without_a_notice_with_or_without_a_byte_order_mark(encoding, mark):
     raw = f"{mark}id,Müller\n".encode(encoding)
-    text, found = decode(raw, "a file", tell=pytest.fail)
+    text, found = decode(raw, "a file", notify=pytest.fail)
     assert text == "id,Müller\n" == raw.decode(found.replace("utf-8", "utf-8-sig"))
 
 
 def test_cp1252_gets_a_notice_and_any_other_code_page_is_refused():
     notices = []
-    assert decode("café".encode("cp1252"), "a file", tell=notices.append) == ("café", "cp1252")
+    assert decode("café".encode("cp1252"), "a file", notify=notices.append) == ("café", "cp1252")
     assert "'café'" in notices[0] and decode(b"", "a file").text == ""
     with pytest.raises(InputError, match="--encoding"):
         decode("Kraków ť".encode("cp1250"), "a file")

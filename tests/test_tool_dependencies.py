@@ -8,7 +8,7 @@ from importlib import metadata
 import pytest
 from packaging.requirements import Requirement
 
-from shardlab.ranks.starter import python_environment
+from shardlab.ranks.fork_client import python_environment
 
 # Every Python process of the test imports this file first, the ranks included.
 SITECUSTOMIZE = """

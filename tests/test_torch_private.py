@@ -91,7 +91,7 @@ def test_has_hooks():
 
 def test_keep_labelled():
     layer = nn.Linear(2, 2)
-    torch_private.keep_labelled(layer, {"weight": {"colour": "red"}})
+    torch_private.keep_parameter_attributes(layer, {"weight": {"colour": "red"}})
     assert copy.deepcopy(layer).weight.colour == "red"
     assert pickle.loads(pickle.dumps(layer)).to_empty(device="meta").weight.colour == "red"
     newcomer = nn.Parameter(torch.ones(2, 2))

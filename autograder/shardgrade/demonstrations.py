@@ -17,7 +17,7 @@ from shardgrade import markup
 from shardgrade.submission import resembles
 from shardlab.notebook import kernel, lessons
 from shardlab.notebook.statements import Statement, valid_statements
-from shardlab.ranks.packing import PACKING_ERRORS, carried, instructions, top_name
+from shardlab.ranks.packing import PACKING_ERRORS, instructions, pickled_functions, top_level_name
 
 
 class Variable(NamedTuple):
@@ -74,8 +74,8 @@ def _read_when_defined(node: ast.AST) -> Iterator[str]:
 def _globals_of(answer: Any) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield the answer's name and the global names that it uses, each with its namespace."""
     with suppress(*PACKING_ERRORS):  # `PackedAnswer` reports that
-        for function in carried(answer) if callable(answer) else ():
-            yield top_name(function), function.__globals__
+        for function in pickled_functions(answer) if callable(answer) else ():
+            yield top_level_name(function), function.__globals__
             for step in instructions(function.__code__):
                 if step.opname == "LOAD_GLOBAL":
                     yield step.argval, function.__globals__

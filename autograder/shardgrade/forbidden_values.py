@@ -16,7 +16,7 @@ from IPython import get_ipython
 from shardgrade.criteria import Check
 from shardgrade.forbidden import CHECKS, within
 from shardlab.notebook.statements import valid_statements
-from shardlab.ranks.packing import carried, instructions
+from shardlab.ranks.packing import instructions, pickled_functions
 
 
 def _called(statement: ast.stmt, scope: dict[str, Any]) -> Iterator[str]:
@@ -33,7 +33,7 @@ def forbidden_source(answer: Any, exercise: Check) -> str | None:
     """Name the forbidden function, if any, that computed a global variable of the answer."""
     shell = get_ipython()
     history = shell.history_manager.input_hist_parsed if shell else []
-    for function in carried(answer):
+    for function in pickled_functions(answer):
         scope, steps = function.__globals__, instructions(function.__code__)
         names = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"} & scope.keys()
         names = {name for name in names if isinstance(scope[name], (dict, list, tuple))}

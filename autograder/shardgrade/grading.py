@@ -11,7 +11,7 @@ from shardgrade.judge import UNTOUCHED, PackedAnswer, judge, with_blame
 from shardgrade.report import Report
 from shardgrade.submission import Notebook, Submission
 from shardlab.notebook import lessons
-from shardlab.ranks.starter import ForkServer
+from shardlab.ranks.fork_client import ForkServer
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,9 @@ from shardgrade.expect import Failure, MemoryFailure
 from shardgrade.learner import points
 from shardgrade.report import NOT_ATTEMPTED, Report, Verdict
 from shardgrade.trial import Killed, LimitExceeded, Trial
-from shardlab.notebook import kernel
-from shardlab.ranks import stubs
-from shardlab.ranks.packing import PACKING_ERRORS, carried, pack, top_name
-from shardlab.ranks.starter import ForkServer, warm_fork_server
+from shardlab.notebook import kernel, stubs
+from shardlab.ranks.fork_client import ForkServer, warm_fork_server
+from shardlab.ranks.packing import PACKING_ERRORS, pack, pickled_functions, top_level_name
 
 KILLED = (
     "Its processes were killed from outside, as they are when a machine runs out of memory. "
@@ -51,12 +50,14 @@ class PackedAnswer:
                 stated=str(value) if isinstance(value, (str, Real)) else None,
             )
         try:
-            packed, left = pack(value), stubs.left_in(value)
+            packed, left = pack(value), stubs.find_stubs(value)
         except PACKING_ERRORS as error:
             return PackedAnswer(obstacle=f"It uses a value that cannot be sent to a rank: {error}")
         if left:
             return _with_stubs(left, {name, getattr(value, "__name__", name)})
-        return PackedAnswer(packed, tuple(sorted(set(map(top_name, carried(value))) - {name})))
+        return PackedAnswer(
+            packed, tuple(sorted(set(map(top_level_name, pickled_functions(value))) - {name}))
+        )
 
     def as_report(self, name: str, max_score: float) -> Report:
         """Return the report for an answer that cannot be run."""
@@ -69,7 +70,7 @@ UNTOUCHED = PackedAnswer(obstacle=NOT_ATTEMPTED, not_attempted=True)
 def _with_stubs(left: list[stubs.Stub], own_names: set[str]) -> PackedAnswer:
     """Explain that the answer, or another answer that it uses, still contains a stub's `raise`."""
     own = [stub for stub in left if stub.exercise in own_names]
-    if forgotten := [stub.advice for stub in own or left if stub.beside_work]:
+    if forgotten := [stub.advice for stub in own or left if stub.has_learner_code]:
         return PackedAnswer(obstacle="\n  ".join(forgotten))
     if not own:
         others = ", ".join(dict.fromkeys(stub.exercise for stub in left))
@@ -174,7 +175,7 @@ def check(name: str, answer: Any) -> Report:
         # Only this lesson's exercises count: a helper may have the name of another lesson's.
         if not is_exercise(used, find(name).lesson):
             return None
-        homes = (function.__globals__ for function in carried(answer))
+        homes = (function.__globals__ for function in pickled_functions(answer))
         value = next((home[used] for home in homes if used in home), None)
         return own_report(used, packed_as_in_class(used, value)) if value else None
 
@@ -209,4 +210,4 @@ def _for_the_learner(report: Report, demo_variables: dict[str, demonstrations.Va
 
 def attempted(*answers: Any) -> bool:
     """Return whether all these answers are written. If not, print which one to finish first."""
-    return not stubs.hold_up(answers)
+    return not stubs.report_unfinished(answers)

@@ -23,9 +23,9 @@ from shardgrade.trial import TRIES, run_confined
 from shardlab.notebook.lessons import with_current_imports
 from shardlab.notebook.statements import Statement, needed_for, parse_cell
 from shardlab.ranks import RankError
-from shardlab.ranks.packing import carried, instructions, pack, register_cell
+from shardlab.ranks.fork_client import ForkServer
+from shardlab.ranks.packing import instructions, pack, pickled_functions, register_cell
 from shardlab.ranks.request import LaunchRequest, Mode
-from shardlab.ranks.starter import ForkServer
 
 SECONDS = 20  # enough to import transformers
 MAX_TRIES = 4  # statements that may end the child; after that, only imports and definitions run
@@ -121,7 +121,7 @@ def _undefined_names(value: Any) -> list[str]:
     """Return the global names that `value` uses but that are not defined."""
     return sorted(
         step.argval
-        for function in carried(value)
+        for function in pickled_functions(value)
         for step in instructions(function.__code__)
         if step.opname == "LOAD_GLOBAL"
         and step.argval not in function.__globals__

@@ -140,7 +140,7 @@ def _read_cells(
     except OSError as error:
         raise Ungradable(f"cannot read {path}: {error.strerror}.") from None
     try:
-        content, encoding = decode(raw, path.name, encoding, tell=lambda _: None)
+        content, encoding = decode(raw, path.name, encoding, notify=lambda _: None)
         if encoding.replace("-", "_") != "utf_8":
             repairs.append(f"read as {encoding}{'' if 'utf' in encoding else ', not Unicode'}")
         notebook = json.loads(content, strict=False)

@@ -11,14 +11,14 @@ import torch
 from shardgrade import child, serialization
 from shardgrade.expect import Failure
 from shardgrade.forbidden import Forbidden
-from shardlab.ranks import RankError, Run, causes
+from shardlab.ranks import RankError, Run, error_messages
 from shardlab.ranks.devices import rank_environment
-from shardlab.ranks.forked import ALWAYS_WARM, fork, must_spawn
+from shardlab.ranks.fork_client import ForkServer
+from shardlab.ranks.forked import ALWAYS_PRELOADED, fork, must_spawn
 from shardlab.ranks.limits import Budget
 from shardlab.ranks.output import OnOutput, warning_in
 from shardlab.ranks.packing import pack
 from shardlab.ranks.request import LaunchRequest, Mode
-from shardlab.ranks.starter import ForkServer
 from shardlab.torch_private import tree_map_only
 from shardlab.trace.diagnosis import table
 from shardlab.trace.referee import MAX_RECORDS
@@ -107,7 +107,7 @@ def run_confined(
     if must_spawn("gloo"):  # a spawned rank imports torch, and that counts against the budget
         seconds += 10 * job.ranks
     budget = Budget(fork_server, seconds, child.MEMORY + (job.ranks + 1) * 2**29, MAX_PROCESSES)
-    warm = [*ALWAYS_WARM, child.__name__, *preload]
+    warm = [*ALWAYS_PRELOADED, child.__name__, *preload]
     assert job.mode.is_untrusted
     run = fork(job, fork_server, environment, budget, on_output, warm)
     return replace(run, results=[serialization.decode(result) for result in run.results])
@@ -117,7 +117,9 @@ def _as_failure(error: RankError, ranks: int) -> Failure:
     """Turn the error of a launch into a message for the learner."""
     text, raised = str(error), error.raised
     if raised and raised.type == _FORBIDDEN:  # a refusal needs neither the ranks nor its type
-        text = causes.with_frames(raised.text.removeprefix(f"{_FORBIDDEN}: "), raised.frames)
+        text = error_messages.with_frames(
+            raised.text.removeprefix(f"{_FORBIDDEN}: "), raised.frames
+        )
     if ranks == 1:  # the exercise may never have spoken of ranks
         text = re.sub("^Rank 0 ", "Your code ", text)
     return LimitExceeded(text) if error.kind in ("time limit", "resource limit") else Failure(text)

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.fitting import tables
 from shardlab.errors import InputError
 from shardlab.hardware import Constants
-from shardlab.planner import tables
 from shardlab.planner.published import PublishedRun, megatron_2021
 
 # Plausible round values. The fit is pulled towards them, which matters only if the runs cannot

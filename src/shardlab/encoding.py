@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from shardlab.errors import InputError
 
-Tell = Callable[[str], object]  # shows the user a notice; `print` by default
+Notify = Callable[[str], object]  # shows the user a notice; `print` by default
 HELP = "such as cp1250; by default Unicode, or else cp1252 with a notice"
 
 
@@ -15,10 +15,12 @@ class Decoded(NamedTuple):
     encoding: str  # a name that `open` accepts
 
 
-def decode(raw: bytes, name: object, encoding: str | None = None, tell: Tell = print) -> Decoded:
+def decode(
+    raw: bytes, name: object, encoding: str | None = None, notify: Notify = print
+) -> Decoded:
     """Decode the contents of the file called `name`, or raise `InputError`.
 
-    Without an `encoding`, it tries Unicode and then cp1252. If it takes cp1252, it calls `tell`.
+    Without an `encoding`, it tries Unicode and then cp1252. If it takes cp1252, it calls `notify`.
     """
     if encoding or not raw:
         encoding = encoding or "utf-8"
@@ -36,7 +38,7 @@ def decode(raw: bytes, name: object, encoding: str | None = None, tell: Tell = p
     text, used = found.unicode_markup or "", found.original_encoding or ""
     if used == "cp1252":
         example = next((word for word in text.split() if not word.isascii()), "")[:40]
-        tell(
+        notify(
             f"{name} is not Unicode, so it was read as cp1252, as in {example!r}. If that is "
             "wrong, save it as UTF-8, or give --encoding."
         )

@@ -394,7 +394,7 @@ def has_hooks(layer: nn.Module) -> bool:
     return bool(forward or layer._backward_pre_hooks or layer._backward_hooks)
 
 
-def keep_labelled(layer: nn.Module, labels: dict[str, dict[str, Any]]) -> None:
+def keep_parameter_attributes(layer: nn.Module, labels: dict[str, dict[str, Any]]) -> None:
     """From now on, whichever parameter `layer` holds under a name has `labels[name]` as attributes.
 
     `deepcopy`, `to_empty` and `load_state_dict` put new tensors in a layer, and torch has no hook

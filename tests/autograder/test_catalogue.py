@@ -17,8 +17,8 @@ from shardgrade.forbidden import within
 from shardgrade.grading import released_lessons
 from shardgrade.trial import Own, RankGroup, Trial
 from shardlab.errors import InputError
+from shardlab.ranks.fork_client import warm_fork_server
 from shardlab.ranks.packing import pack
-from shardlab.ranks.starter import warm_fork_server
 from tests.support import ROOT
 
 

@@ -11,7 +11,7 @@ from shardgrade.classroom import results
 from shardgrade.classroom.opening import open_course
 from shardgrade.exercise import Exercise, expect
 from shardgrade.grading import released_lessons
-from shardlab.ranks import causes
+from shardlab.ranks import error_messages
 from tests.autograder import LESSON, save, work
 from tests.autograder.classroom import answered, exported, hand_in, shardgrade
 
@@ -23,13 +23,13 @@ for number in 1, 2:
 
 
 def test_the_criteria_after_a_time_limit_are_skipped_however_it_is_worded(monkeypatch):
-    monkeypatch.setattr(causes, "overrun", lambda limit, rows: "Too slow.")
+    monkeypatch.setattr(error_messages, "overrun", lambda limit, rows: "Too slow.")
     first, second = check("called_twice", lambda number: time.sleep(600)).verdicts
     assert (first.mark, first.detail, second.mark) == ("FAIL", "Too slow.", "-")
 
 
 def test_the_criteria_after_an_exception_are_judged_though_it_reads_as_a_time_limit(monkeypatch):
-    monkeypatch.setattr(causes, "exception", lambda *_: "Stopped at the time limit of 1 s.")
+    monkeypatch.setattr(error_messages, "exception", lambda *_: "Stopped at the time limit of 1 s.")
     report = check("called_twice", lambda number: 1 / (number - 1))
     assert [verdict.mark for verdict in report.verdicts] == ["FAIL", "ok"]
 

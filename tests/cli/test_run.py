@@ -11,7 +11,7 @@ import pytest
 
 from shardlab.cli import main
 from shardlab.ranks import scripts
-from shardlab.ranks.starter import python_environment
+from shardlab.ranks.fork_client import python_environment
 from tests.support import shardlab_run
 
 START = """import os, sys, time, torch, torch.distributed as dist

@@ -9,7 +9,7 @@ import pytest
 from shardgrade import check, markup, submission
 from shardgrade.classroom.sandbox import sandboxed_fork_server
 from shardgrade.grading import Grader, released_lessons
-from shardlab.ranks.starter import ForkServer
+from shardlab.ranks.fork_client import ForkServer
 from tests.answers import as_in_a_kernel, equivalents_of, solved, variants_of
 from tests.mutants import mutants
 from tests.support import ROOT

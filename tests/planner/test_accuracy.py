@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.fitting import fit as fitting
+from benchmarks.fitting import tables
 from shardlab.hardware import Constants
-from shardlab.planner import estimate, published, tables
+from shardlab.planner import estimate, published
 from tests.support import shared
 
 

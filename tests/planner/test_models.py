@@ -9,7 +9,7 @@ from shardlab.model.config import block_parameters
 from shardlab.model.hf_config import DEFAULTS, read_config
 from shardlab.model.meta import on_meta
 from shardlab.planner import MODELS, find_config
-from shardlab.train.counts import Counts
+from shardlab.planner.counts import Counts
 
 SMALL = {
     "vocab_size": 50,

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from shardlab.digits import two_digits
 from shardlab.errors import InputError
+from shardlab.formatting import two_digits
 from shardlab.hardware import Cluster
 from shardlab.planner import MODELS, Job, estimate
 from shardlab.planner.job import Software

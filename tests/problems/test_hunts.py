@@ -9,7 +9,7 @@ from shardgrade.problems import families
 from shardgrade.problems.hunts import compiled
 from shardgrade.problems.marking import mark_program
 from shardgrade.trial import Trial
-from shardlab.ranks.starter import warm_fork_server
+from shardlab.ranks.fork_client import warm_fork_server
 
 HUNTS = [families.hunt_of(families.of_lesson(number)[-1].name) for number in families.PART_ONE]
 each_hunt = pytest.mark.parametrize("hunt", HUNTS, ids=lambda hunt: hunt.family.name)

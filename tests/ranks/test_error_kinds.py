@@ -12,11 +12,11 @@ import torch.distributed as dist
 from shardlab import RankError, launch
 from shardlab.ranks import torchrun
 from shardlab.ranks.devices import rank_environment
+from shardlab.ranks.fork_client import warm_fork_server
 from shardlab.ranks.forked import fork
 from shardlab.ranks.limits import Budget
 from shardlab.ranks.packing import pack_call
 from shardlab.ranks.request import LaunchRequest
-from shardlab.ranks.starter import warm_fork_server
 
 
 def failure_of(work, ranks=2, **options):

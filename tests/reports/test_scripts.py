@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from shardlab.ranks.elastic import PRIVATE_STORE, private_rendezvous
-from shardlab.ranks.starter import python_environment
+from shardlab.ranks.fork_client import python_environment
 from tests.support import shardlab_run
 
 SCRIPTS = Path(__file__).with_name("scripts")

@@ -25,7 +25,7 @@ from shardgrade.problems.papers import Paper
 from shardgrade.problems.problem import Family, as_data, from_data
 from shardgrade.submission import Ungradable
 from shardgrade.templates import macros
-from shardlab.encoding import Tell
+from shardlab.encoding import Notify
 from shardlab.errors import InputError
 from shardlab.notebook import lessons
 
@@ -118,7 +118,12 @@ def _set_aside(course: Course, exam: str) -> Path:
 
 
 def draw(
-    course: Course, exam: str, words: Sequence[str], count: int | None, replace: bool, notify: Tell
+    course: Course,
+    exam: str,
+    words: Sequence[str],
+    count: int | None,
+    replace: bool,
+    notify: Notify,
 ) -> list[Paper]:
     """Generate a paper for each student who has none, and write any missing file of the exam."""
     _check_name(course, exam)
@@ -180,7 +185,7 @@ def _write_files(course: Course, exam: str, drawn: list[Paper], names: dict[str,
 
 
 @contextmanager
-def typed_in(course: Course, exam: str, source: Path, notify: Tell) -> Iterator[Path]:
+def typed_in(course: Course, exam: str, source: Path, notify: Notify) -> Iterator[Path]:
     """Yield the folder to import. In the exam's own folder, only papers with answers count.
 
     A blank paper there was never handed in, and must not replace one that was.

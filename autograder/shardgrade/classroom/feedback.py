@@ -15,7 +15,7 @@ from shardgrade.classroom.course import Course
 from shardgrade.classroom.files import write_atomically
 from shardgrade.classroom.marks import LessonMark
 from shardgrade.templates import macros
-from shardlab.encoding import Tell
+from shardlab.encoding import Notify
 
 FOR_MARKERS = "for markers"  # the tag of a cell that Formgrader shows, and feedback does not
 SECRET = "submission_secret.txt"  # the exchange's: feedback is posted under a hash of it
@@ -55,7 +55,7 @@ def page(course: Course, lesson: str, student: str) -> Path:
     return course.root / "feedback" / student / lesson / f"{lesson}.html"
 
 
-def write(course: Course, lesson: str, rows: list[LessonMark], notify: Tell) -> list[LessonMark]:
+def write(course: Course, lesson: str, rows: list[LessonMark], notify: Notify) -> list[LessonMark]:
     """Replace the feedback pages of these rows, and return the rows that got a page."""
     for row in rows:
         shutil.rmtree(page(course, lesson, row.student.id).parent, ignore_errors=True)
@@ -87,7 +87,7 @@ def _names_to_post(course: Course, lesson: str, student: str) -> list[str]:
     return [name for receipt in chosen for name in names_in_exchange(receipt)]
 
 
-def post(course: Course, lesson: str, notify: Tell, only: str | None = None) -> int:
+def post(course: Course, lesson: str, notify: Notify, only: str | None = None) -> int:
     """Post feedback for the students who submitted through the exchange, and return how many."""
     rows = marks.for_lesson(course, lesson, only)
     submitted = [row for row in rows if row.status != marks.NOT_SUBMITTED]

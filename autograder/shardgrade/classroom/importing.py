@@ -27,7 +27,7 @@ from shardgrade.classroom.platform_names import Label
 from shardgrade.classroom.receipts import Receipt
 from shardgrade.classroom.roster import Directory
 from shardgrade.submission import MAX_FILE_BYTES
-from shardlab.encoding import Tell
+from shardlab.encoding import Notify
 from shardlab.errors import InputError
 from shardlab.notebook import lessons
 
@@ -79,7 +79,7 @@ def _unpack(
     draft: Path,
     course: Course,
     detect_lesson: _LessonDetector,
-    notify: Tell,
+    notify: Notify,
 ) -> Attempt:
     """Write the files of one attempt to the folder `draft`, and make its receipt."""
     draft.mkdir()
@@ -139,7 +139,7 @@ def _take_files(
     source: Path,
     directory: Directory,
     sheet: timesheet.Timesheet,
-    notify: Tell,
+    notify: Notify,
 ) -> list[str]:
     by_attempt: dict[tuple[str, datetime], list[tuple[Label, Entry]]] = defaultdict(list)
     with (

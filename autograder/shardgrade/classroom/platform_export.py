@@ -16,7 +16,7 @@ from shardgrade.classroom import exam_dates, feedback, receipts, tables, timeshe
 from shardgrade.classroom.course import Course
 from shardgrade.classroom.files import write_atomically
 from shardgrade.classroom.marks import NOT_SUBMITTED, LessonMark
-from shardlab.encoding import Tell
+from shardlab.encoding import Notify
 
 _WORKSHEET = {  # Moodle finds its columns by these headings, in the language of whoever uploads
     "participant": "Identifier",
@@ -49,7 +49,7 @@ def _zip_feedback(
     rows: list[LessonMark],
     folder: Path,
     name_of: Callable[[LessonMark], str | None],
-    notify: Tell,
+    notify: Notify,
 ) -> None:
     buffer, lesson = io.BytesIO(), rows[0].lesson
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
@@ -93,7 +93,7 @@ def _canvas_table(course: Course, columns: list[list[LessonMark]]) -> list[list[
 
 
 def for_canvas(
-    course: Course, by_lesson: dict[str, list[LessonMark]], folder: Path, notify: Tell
+    course: Course, by_lesson: dict[str, list[LessonMark]], folder: Path, notify: Notify
 ) -> list[str]:
     """Write the files for Canvas, and return their names.
 
@@ -122,7 +122,7 @@ def for_canvas(
 
 
 def _moodle_lesson(
-    course: Course, lesson: str, rows: list[LessonMark], folder: Path, notify: Tell
+    course: Course, lesson: str, rows: list[LessonMark], folder: Path, notify: Notify
 ) -> None:
     kept = timesheet.kept_worksheet(course, lesson) or {"headings": _WORKSHEET, "rows": {}}
     fields = [name for name in _WORKSHEET if name in kept["headings"]]
@@ -159,7 +159,7 @@ def _moodle_lesson(
 
 
 def for_moodle(
-    course: Course, by_lesson: dict[str, list[LessonMark]], folder: Path, notify: Tell
+    course: Course, by_lesson: dict[str, list[LessonMark]], folder: Path, notify: Notify
 ) -> list[str]:
     for lesson, rows in by_lesson.items():
         _moodle_lesson(course, lesson, rows, folder, notify)

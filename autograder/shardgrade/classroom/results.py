@@ -23,7 +23,7 @@ from shardgrade.report import NOT_ATTEMPTED, Report, Verdict
 from shardgrade.submission import Submission, Ungradable
 from shardlab.errors import InputError
 from shardlab.notebook.lessons import with_current_imports
-from shardlab.ranks.starter import ForkServer
+from shardlab.ranks.fork_client import ForkServer
 
 GRADED = "graded"
 # The `code` of a stored result that has no such field.

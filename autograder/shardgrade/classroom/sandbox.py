@@ -13,9 +13,9 @@ from shardgrade import serialization
 from shardgrade.trial import run_confined
 from shardlab.errors import InputError
 from shardlab.ranks import RankError
+from shardlab.ranks.fork_client import ForkServer
 from shardlab.ranks.packing import pack
 from shardlab.ranks.request import LaunchRequest, Mode
-from shardlab.ranks.starter import ForkServer
 
 SCRATCH_BYTES = 256 * 2**20
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardgrade.classroom.files import write_atomically
-from shardlab.encoding import Tell, decode
+from shardlab.encoding import Notify, decode
 from shardlab.errors import InputError
 
 _FORMULA = ("=", "+", "-", "@", "\t", "\r")
@@ -26,7 +26,7 @@ class ReadOptions:
 
     encoding: str | None = None
     columns: Mapping[str, str] = field(default_factory=dict)  # a field's heading
-    notify: Tell = print
+    notify: Notify = print
 
 
 class Record(NamedTuple):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardgrade.criteria import Check
 from shardgrade.exercises.common import Answer, Mistakes, call_answer, diagnose
-from shardgrade.exercises.sliced import (
+from shardgrade.exercises.sharded import (
     TORCH_COLLECTIVES,
     TORCH_TENSOR_PARALLEL,
     RankCase,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardgrade.criteria import Check
 from shardgrade.exercises.common import SUBGROUP, THREE, Answer, call_answer, diagnose
-from shardgrade.exercises.sliced import (
+from shardgrade.exercises.sharded import (
     TORCH_COLLECTIVES,
     TORCH_TENSOR_PARALLEL,
     RankCase,

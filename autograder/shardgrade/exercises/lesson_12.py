@@ -11,7 +11,7 @@ from torch import Tensor
 from shardgrade.criteria import Check
 from shardgrade.exercises.common import MESSAGES, Answer, Mistakes, diagnose, is_sequence
 from shardgrade.exercises.matmuls import MarkMatmuls, matmuls_of
-from shardgrade.exercises.sliced import RankCase, RankResult, ShardedCheck, differentiate, draw
+from shardgrade.exercises.sharded import RankCase, RankResult, ShardedCheck, differentiate, draw
 from shardgrade.expect import expect, expect_close, expect_memory
 from shardgrade.trial import RankGroup, Trial
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardgrade.criteria import Check
 from shardgrade.exercises.common import Answer, diagnose, is_sequence
-from shardgrade.exercises.sliced import (
+from shardgrade.exercises.sharded import (
     TORCH_COLLECTIVES,
     TORCH_TENSOR_PARALLEL,
     RankCase,

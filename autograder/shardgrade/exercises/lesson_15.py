@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardgrade.criteria import ALWAYS_FORBIDDEN, Check
-from shardgrade.exercises.common import Answer
-from shardgrade.exercises.sliced import draw, same
+from shardgrade.exercises.common import Answer, is_close
+from shardgrade.exercises.sharded import draw
 from shardgrade.expect import Failure, expect, expect_close
 from shardgrade.trial import Own, Trial
 from shardlab.errors import InputError
@@ -133,12 +133,13 @@ def _gradient_hint(cases: list[Any], index: int, name: str, expected: Tensor, go
 
     def agree(axis: str) -> bool:
         return all(
-            same(other["shards"][name][0], got) for other in _group_results(cases, index, axis)
+            is_close(other["shards"][name][0], got, 1e-4)
+            for other in _group_results(cases, index, axis)
         )
 
     if not got.isfinite().all():
         return ""
-    if any(same(got, expected / ranks) for ranks in (dp, cp, tp, dp * cp)):
+    if any(is_close(got, expected / ranks, 1e-4) for ranks in (dp, cp, tp, dp * cp)):
         return "That is a mean. The loss is already divided by the global count."
     for axis in ("dp", "cp"):
         if not agree(axis):
@@ -406,6 +407,3 @@ def missing(trial: Trial) -> None:
     ((outcome, _),) = trial.launch(_load, [(saved, (1, 2), (2, 2))], ranks=1).results[0]
     refused = outcome == "refused"
     expect(refused, "One element of the shard was never saved, but no ValueError was raised.")
-
-
-CATALOGUE = (mesh_groups, mesh_backward, global_norm, my_layout, load_box)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shardgrade.criteria import Check
 from shardgrade.exercises.common import ONE, Answer, diagnose, is_sequence
-from shardgrade.exercises.sliced import (
+from shardgrade.exercises.sharded import (
     TORCH_TENSOR_PARALLEL,
     RankCase,
     RankResult,

@@ -12,7 +12,7 @@ from torch import Tensor
 from shardgrade.criteria import Check
 from shardgrade.exercises.common import FOUR, MESSAGES, THREE, TWO, Answer, diagnose, is_sequence
 from shardgrade.exercises.matmuls import MarkMatmuls, matmuls_of
-from shardgrade.exercises.sliced import RankCase, ShardedCheck, differentiate, draw
+from shardgrade.exercises.sharded import RankCase, ShardedCheck, differentiate, draw
 from shardgrade.exercises.traffic import exposed
 from shardgrade.expect import expect, expect_close
 from shardgrade.trial import Own, RankGroup, Trial

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from shardgrade.criteria import Check
 from shardgrade.exercises.common import SUBGROUP, THREE, Answer, diagnose, is_sequence
 from shardgrade.exercises.matmuls import MarkMatmuls, longest_chain, matmuls_of
-from shardgrade.exercises.sliced import draw
+from shardgrade.exercises.sharded import draw
 from shardgrade.expect import Failure, expect, expect_close, expect_memory
 from shardgrade.trial import Own, RankGroup, Trial
 from shardlab.ranks import Run

@@ -49,7 +49,9 @@ def longest_chain(trace: Trace) -> int:
                 elif kind == "post":
                     posted[what] = done
                 else:
-                    done = max(done, *(posted.get(c, 0) for c in what.meeting or [what.partner]))
+                    done = max(
+                        done, *(posted.get(c, 0) for c in what.matched_calls or [what.partner])
+                    )
             longest = max(longest, done)
         if posted == before:
             break

@@ -9,7 +9,7 @@ from shardgrade.problems import families, hunts, quantities
 from shardgrade.problems.expressions import NotAQuantity
 from shardgrade.problems.problem import LETTERS, BugHunt, Calculation, MultipleChoice, Problem
 from shardgrade.report import Report, Verdict
-from shardlab.ranks.starter import ForkServer
+from shardlab.ranks.fork_client import ForkServer
 
 _CLOSE = 5  # tolerances
 _UNIT_FACTORS = [1000.0**power for power in (-4, -3, -2, -1, 1, 2)]

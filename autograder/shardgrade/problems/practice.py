@@ -30,7 +30,7 @@ from shardgrade.problems.problem import (
 from shardgrade.report import Report
 from shardlab.errors import InputError
 from shardlab.notebook import lessons
-from shardlab.ranks.starter import warm_fork_server
+from shardlab.ranks.fork_client import warm_fork_server
 
 _INTRODUCTION = """\
 # Practice for {lessons}

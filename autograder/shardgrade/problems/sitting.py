@@ -14,7 +14,7 @@ from shardgrade.problems.expressions import NotAQuantity
 from shardgrade.problems.problem import BugHunt, Calculation, MultipleChoice, Problem
 from shardgrade.report import Report
 from shardlab.errors import InputError
-from shardlab.ranks.starter import warm_fork_server
+from shardlab.ranks.fork_client import warm_fork_server
 
 Form = Any  # a calculation's measure, a choice's number of options, or a hunt's name and setting
 

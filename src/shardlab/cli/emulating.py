@@ -46,9 +46,9 @@ def train(
 
     `sizes` are the layout's flags, `given` the other settings, and `unused` the flags to ignore.
     """
-    from shardlab.digits import two_digits
     from shardlab.emulator import parse_cluster
     from shardlab.emulator.training import emulate_training
+    from shardlab.formatting import two_digits
     from shardlab.train import Layout
     from shardlab.train.job import Settings
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from shardlab.digits import format_table, two_digits
 from shardlab.errors import InputError
+from shardlab.formatting import format_table, two_digits
 from shardlab.hardware import GPUS, Cluster
 from shardlab.planner import FRAMEWORKS, MODELS, Job, Plan, find_config, published, rank_layouts
 from shardlab.planner.candidates import SCHEDULES

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from shardlab import encoding
 from shardlab.cli import device_flags, emulating, tracing
-from shardlab.encoding import Tell
+from shardlab.encoding import Notify
 from shardlab.errors import InputError
 from shardlab.model import PRESETS
 from shardlab.parallel.precision import DTYPES
@@ -171,7 +171,7 @@ def run(args: argparse.Namespace) -> int:
             "torchrun in front, and with --nnodes 1."
         )
     is_rank_0 = not is_rank or os.environ["RANK"] == "0"
-    notify: Tell = print if is_rank_0 else lambda _: None
+    notify: Notify = print if is_rank_0 else lambda _: None
     job = prepare(
         args.out,
         layout,

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from shardlab.data.corpus import Conversations, Corpus, document_ends, load_loss_mask
-from shardlab.encoding import Tell
+from shardlab.encoding import Notify
 from shardlab.errors import InputError
 
 # One document in twenty is held out, evenly spaced through the files, up to these limits.
@@ -23,7 +23,7 @@ def conversation_seq(path: Path, vocab: int, positions: int) -> int | None:
 
 
 def split_corpus(
-    path: Path, vocab: int, seq: int, *, mask_documents: bool, hold_out: bool, notify: Tell
+    path: Path, vocab: int, seq: int, *, mask_documents: bool, hold_out: bool, notify: Notify
 ) -> tuple[Corpus, Corpus | None]:
     """Return the training corpus, and the evaluation corpus if `hold_out` is set."""
     split = _split_text if load_loss_mask(path) is None else _split_conversations
@@ -36,7 +36,7 @@ def _eval_indices(documents: int) -> np.ndarray:
 
 
 def _split_text(
-    path: Path, vocab: int, seq: int, mask_documents: bool, hold_out: bool, notify: Tell
+    path: Path, vocab: int, seq: int, mask_documents: bool, hold_out: bool, notify: Notify
 ) -> tuple[Corpus, Corpus | None]:
     if not hold_out:
         return Corpus(path, vocab, seq, mask_documents), None
@@ -58,7 +58,7 @@ def _split_text(
 
 
 def _split_conversations(
-    path: Path, vocab: int, seq: int, mask_documents: bool, hold_out: bool, notify: Tell
+    path: Path, vocab: int, seq: int, mask_documents: bool, hold_out: bool, notify: Notify
 ) -> tuple[Corpus, Corpus | None]:
     def as_corpus(bounds: np.ndarray) -> Conversations:
         first_in_row = _pack(bounds, seq) if mask_documents else np.arange(len(bounds) + 1)
@@ -76,7 +76,7 @@ def _split_conversations(
     return as_corpus(np.delete(bounds, held_out, 0)), as_corpus(bounds[held_out])
 
 
-def _truncate(path: Path, vocab: int, seq: int, notify: Tell) -> np.ndarray:
+def _truncate(path: Path, vocab: int, seq: int, notify: Notify) -> np.ndarray:
     """Return each conversation's bounds at this length. Drop those that lose all their answers."""
     ends, loss_mask = np.array(document_ends(path, vocab)), load_loss_mask(path)
     assert loss_mask is not None

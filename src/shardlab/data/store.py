@@ -25,7 +25,7 @@ from shardlab.data import cache
 from shardlab.data.compressed import inner_suffix
 from shardlab.data.tokenizing import TokenBlock, tokenize_file
 from shardlab.data.vocabulary import Vocabulary
-from shardlab.encoding import Tell
+from shardlab.encoding import Notify
 from shardlab.errors import InputError
 from shardlab.model import default_text
 
@@ -78,7 +78,7 @@ def tokens_name(
     return f"tokens-{digest.hexdigest()[:16]}.bin"
 
 
-def store(path: Path, source: Source, notify: Tell) -> None:
+def store(path: Path, source: Source, notify: Notify) -> None:
     """Make sure that `path` holds the tokens. If several ranks call this, only the first works."""
     folder_is_new, lock = not path.parent.exists(), path.parent / ".tokenizing"
     key = source.key(path.name)
@@ -117,7 +117,7 @@ def store(path: Path, source: Source, notify: Tell) -> None:
             notify(f"The tokens are not kept for other runs: {cached.parent}: {error.strerror}.")
 
 
-def repeat_notices(path: Path, files: tuple[str, ...], notify: Tell) -> None:
+def repeat_notices(path: Path, files: tuple[str, ...], notify: Notify) -> None:
     """Repeat the notices that each file caused when these tokens were written."""
     for file, lines in zip(files, _metadata(path).get("said", [])):
         for line in lines:

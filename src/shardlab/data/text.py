@@ -9,7 +9,7 @@ from shardlab.data import parquet
 from shardlab.data.compressed import inner_suffix, open_decompressed, reading
 from shardlab.data.messages import RecordError
 from shardlab.data.records import Conversation, Example, RecordStats, records_in
-from shardlab.encoding import Tell, decode
+from shardlab.encoding import Notify, decode
 from shardlab.errors import InputError
 
 END = ""  # in a stream of text chunks, marks the end of a document
@@ -22,7 +22,7 @@ _BINARY_MAGIC = (b"%PDF-", b"\x89PNG", b"\xd0\xcf\x11\xe0")
 
 
 def read(
-    path: Path, stats: RecordStats, notify: Tell = print, encoding: str | None = None
+    path: Path, stats: RecordStats, notify: Notify = print, encoding: str | None = None
 ) -> Iterator[str | Conversation]:
     """Yield a file's conversations, or its text in short chunks with `END` after each document.
 

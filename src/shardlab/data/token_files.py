@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from shardlab.data.compressed import inner_suffix, open_decompressed, reading
-from shardlab.encoding import Tell
+from shardlab.encoding import Notify
 from shardlab.errors import InputError
 
 _BLOCK_SIZE = 2**22  # bytes
@@ -19,7 +19,7 @@ def holds_tokens(path: Path) -> bool:
     return inner_suffix(path) in (".bin", ".npy")
 
 
-def read_tokens(path: Path, vocab: int, notify: Tell) -> Iterator[np.ndarray]:
+def read_tokens(path: Path, vocab: int, notify: Notify) -> Iterator[np.ndarray]:
     """Yield blocks of token IDs. The file names no tokenizer, so we can only check their range."""
     with reading(path), open_decompressed(path, "rb") as file:
         dtype = _npy_dtype(file, path) if inner_suffix(path) == ".npy" else _bin_dtype(file, vocab)

@@ -13,7 +13,7 @@ from shardlab.data.chat import PLAIN_TEMPLATE, encode_conversation
 from shardlab.data.records import Conversation, RecordStats
 from shardlab.data.token_files import holds_tokens, read_tokens
 from shardlab.data.vocabulary import Vocabulary
-from shardlab.encoding import Tell
+from shardlab.encoding import Notify
 from shardlab.errors import InputError
 from shardlab.model import default_text
 
@@ -27,7 +27,7 @@ class TokenBlock(NamedTuple):
 
 
 def tokenize_file(
-    file: str | None, vocabulary: Vocabulary, encoding: str | None, notify: Tell
+    file: str | None, vocabulary: Vocabulary, encoding: str | None, notify: Notify
 ) -> Iterator[TokenBlock]:
     """Yield the tokens of a file, or of the default text. `notify` is told what was used."""
     if file is None:
@@ -71,7 +71,7 @@ def text_blocks(chunks: Iterable[str], vocabulary: Vocabulary) -> Iterator[Token
 
 
 def _conversation_blocks(
-    conversations: Iterable[Conversation], vocabulary: Vocabulary, file: str, notify: Tell
+    conversations: Iterable[Conversation], vocabulary: Vocabulary, file: str, notify: Notify
 ) -> Iterator[TokenBlock]:
     if vocabulary.chat_tokenizer.chat_template == PLAIN_TEMPLATE:
         notify(f'The model has no chat template, so {file} is written as "User:" and "Assistant:".')

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from shardlab.errors import InputError
+from shardlab.formatting import format_bytes
 from shardlab.ranks import gpu_probe, init, launch, slurm
 from shardlab.ranks.devices import DeviceRequest, choose, gpus
 
@@ -53,12 +54,12 @@ def describe() -> dict[str, str]:
     usable, problem = gpu_probe.probe()
     with warnings.catch_warnings(action="ignore"):  # `problem` already covers the unusable GPUs
         properties = [torch.cuda.get_device_properties(index) for index in usable]
-    names = ", ".join(f"{gpu.name} ({gpu.total_memory / 2**30:.0f} GiB)" for gpu in properties)
+    names = ", ".join(f"{gpu.name} ({format_bytes(gpu.total_memory)})" for gpu in properties)
     nccl = ".".join(map(str, torch.cuda.nccl.version())) if usable else "none"
     found = [name for name in ("bwrap", "srun") if shutil.which(name)]
     return {
         "system": f"{platform.system()} {platform.release()}, {platform.machine()}",
-        "processor": f"{os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB",
+        "processor": f"{os.cpu_count()} cores, {format_bytes(psutil.virtual_memory().total)}",
         "GPUs": ". ".join(filter(None, [names or "none that torch can use", problem])),
         "Python": platform.python_version(),
         "torch": f"{torch.__version__}, CUDA {torch.version.cuda or 'none'}, NCCL {nccl}",

@@ -21,10 +21,10 @@ import torch.distributed as dist
 from shardlab.doctor.machine import gpu_count
 from shardlab.ranks import RankError, clock, init, launch
 from shardlab.ranks.devices import DeviceRequest, rank_environment
+from shardlab.ranks.fork_client import warm_fork_server
 from shardlab.ranks.forked import fork, must_spawn
 from shardlab.ranks.packing import pack_call
 from shardlab.ranks.request import LaunchRequest, Mode
-from shardlab.ranks.starter import warm_fork_server
 from shardlab.trace import Trace
 
 START_SECONDS = 120  # for the ranks to start, or to pass from one task to the next

@@ -15,12 +15,12 @@ from shardlab.errors import InputError
 from shardlab.hardware import GPUS, Cluster
 from shardlab.ranks import forked
 from shardlab.ranks.devices import rank_environment
+from shardlab.ranks.fork_client import warm_fork_server
 from shardlab.ranks.limits import wall_clock
 from shardlab.ranks.outcome import unpickled
 from shardlab.ranks.output import Output
 from shardlab.ranks.packing import pack_call
 from shardlab.ranks.request import LaunchRequest, Mode
-from shardlab.ranks.starter import warm_fork_server
 
 __all__ = ["Emulation", "emulate", "emulate_here", "parse_cluster"]
 
@@ -28,7 +28,7 @@ MAX_GPUS = 2**15
 SCRIPT_STEPS = 4  # DDP rebuilds its buckets in the second step, and the last step is timed
 _GRACE_SECONDS = 30  # extra time before a rank that ignores the time limit is killed
 # Each rank patches torch's checkpoint functions, and would otherwise import them itself.
-_PRELOAD = (*forked.ALWAYS_WARM, __name__, "torch.distributed.checkpoint")
+_PRELOAD = (*forked.ALWAYS_PRELOADED, __name__, "torch.distributed.checkpoint")
 
 
 def parse_cluster(text: str) -> Cluster:

@@ -2,12 +2,12 @@
 
 import re
 
-from shardlab.digits import size
 from shardlab.emulator.program import Program
 from shardlab.emulator.rank import OutOfTime
 from shardlab.emulator.replay import Timeline
+from shardlab.formatting import format_bytes
 from shardlab.hardware import Cluster
-from shardlab.ranks import RankError, causes
+from shardlab.ranks import RankError, error_messages
 from shardlab.trace import diagnosis
 
 
@@ -20,7 +20,7 @@ def failure(program: Program, timeout: float | None) -> RankError:
             kind="crash",
         )
     if error.type.endswith(OutOfTime.__name__):
-        text = causes.with_frames(
+        text = error_messages.with_frames(
             f"Stopped at the time limit of {timeout:g} s. Emulate two or three steps, and leave no "
             f"loop to wait for a loss, which is always 1.0. Rank {rank} was here:",
             error.frames,
@@ -28,7 +28,7 @@ def failure(program: Program, timeout: float | None) -> RankError:
         return RankError(text, kind="time limit")
     text = re.sub(r"^shardlab\.[\w.]*\.", "", error.text)
     return RankError(
-        causes.exception([rank], text, error.frames), None, program.details, raised=error
+        error_messages.exception([rank], text, error.frames), None, program.details, raised=error
     )
 
 
@@ -52,12 +52,13 @@ def out_of_memory(fullest: Program, programs: dict[int, Program], cluster: Clust
     stack, asked, live = fullest.overflow
     cause = (
         f"Emulated on {cluster.label}, rank {fullest.rank} would run out of memory here, asking "
-        f"for {size(asked)} with {size(live - asked)} in use:"
+        f"for {format_bytes(asked)} with {format_bytes(live - asked)} in use:"
     )
     others = [rank for rank, each in programs.items() if each.overflow and each is not fullest]
     also = f" It does not fit on {diagnosis.name_ranks(others)} either." if others else ""
+    peak, usable = format_bytes(fullest.peak_bytes), format_bytes(cluster.usable_bytes)
     return (
-        f"{causes.with_frames(cause, stack[::-1])}\nIt needs {size(fullest.peak_bytes)} at its "
-        f"peak, and {size(cluster.usable_bytes)} of a GPU's {cluster.memory:g} are usable.{also} "
+        f"{error_messages.with_frames(cause, stack[::-1])}\nIt needs {peak} at its peak, and "
+        f"{usable} of a GPU's {cluster.memory:g} are usable.{also} "
         "Shard more, recompute, or use smaller microbatches."
     )

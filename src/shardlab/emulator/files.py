@@ -20,9 +20,9 @@ from urllib.parse import parse_qs, unquote, urlparse
 
 import torch
 
-from shardlab.digits import size
 from shardlab.emulator import isolation
 from shardlab.emulator.import_hooks import patch_on_import
+from shardlab.formatting import format_bytes
 from shardlab.trace.patching import around
 
 NOT_SAVED = "no checkpoint is written, since there are no weights to put in it"
@@ -114,7 +114,7 @@ class _Guard:
         if must_copy and path.stat().st_size > _MAX_COPY_BYTES:
             raise WriteRefused(
                 f"{path.name} is opened for writing, and is too large for the emulator to work on "
-                f'a copy (over {size(_MAX_COPY_BYTES)}): if it is only read, open it with mode="r"'
+                f'a copy (over {format_bytes(_MAX_COPY_BYTES)}): to read it, open it with mode="r"'
             )
         self._copied.add(path)
 

@@ -6,12 +6,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from shardlab.digits import duration, format_table, size
 from shardlab.emulator import failures
 from shardlab.emulator.program import Program
 from shardlab.emulator.replay import Mismatch, Replay, Timeline
 from shardlab.emulator.roles import RankSample
 from shardlab.errors import InputError
+from shardlab.formatting import format_bytes, format_duration, format_table
 from shardlab.hardware import Account, Cluster
 from shardlab.ranks import RankError
 from shardlab.trace import Span, Trace, diagnosis
@@ -46,9 +46,10 @@ class Emulation:
     def __repr__(self) -> str:
         assert self.trace.emulated is not None
         fitted = "" if self.cluster.is_fitted else ", a GPU that the cost model was not fitted on"
+        seconds, peak = format_duration(self.seconds), format_bytes(self.peak_bytes)
         head = (
             f"Emulated on {self.cluster.label}{fitted}, not measured: {self.timed} takes about "
-            f"{duration(self.seconds)}, and the fullest GPU holds {size(self.peak_bytes)}."
+            f"{seconds}, and the fullest GPU holds {peak}."
         )
         rows = [
             ("rank", "ranks like it", "computing", "waiting", "held up by its host", "sent", "peak")
@@ -58,9 +59,17 @@ class Emulation:
             waiting, for_host = self.idle(rank), self.idle(rank, for_host=True)
             parts = max(0.0, self.seconds - waiting - for_host), waiting, for_host
             computing, waits, host = (f"{part / (self.seconds or 1):.0%}" for part in parts)
-            peak = size(self.trace.peak_memory[rank])
+            peak = format_bytes(self.trace.peak_memory[rank])
             rows.append(
-                (str(rank), f"{len(alike):,}", computing, waits, host, size(sent[rank]), peak)
+                (
+                    str(rank),
+                    f"{len(alike):,}",
+                    computing,
+                    waits,
+                    host,
+                    format_bytes(sent[rank]),
+                    peak,
+                )
             )
         return "\n".join([head, format_table(rows), *(f"Note: {note}." for note in self.notes)])
 

@@ -16,7 +16,7 @@ from shardlab.emulator import rank as emulated_rank
 from shardlab.emulator import services
 from shardlab.emulator.program import Program
 from shardlab.emulator.rank import EmulationJob, Folders
-from shardlab.ranks import causes
+from shardlab.ranks import error_messages
 from shardlab.ranks.devices import usable_cores
 from shardlab.ranks.outcome import Raised
 
@@ -122,7 +122,9 @@ class Pool:
             return
         del self._running[pipe]
         status = os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
-        program = message or Program(rank, error=Raised("crash", causes.crash(rank, status), ()))
+        program = message or Program(
+            rank, error=Raised("crash", error_messages.crash(rank, status), ())
+        )
         with pipe, output:
             output.seek(0)
             lines = output.read(_MAX_OUTPUT_BYTES).splitlines(keepends=True)

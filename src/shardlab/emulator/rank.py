@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from shardlab.digits import size
 from shardlab.emulator import cuda, files, groups, services
 from shardlab.emulator.operators import EmulationMode
 from shardlab.emulator.program import Program
 from shardlab.emulator.program_recorder import ProgramRecorder
 from shardlab.emulator.tensors import is_on_gpu
+from shardlab.formatting import format_bytes
 from shardlab.hardware import Account, Cluster
 from shardlab.ranks.outcome import Raised, format_traceback
 from shardlab.ranks.packing import pack_result
@@ -140,7 +140,9 @@ def _mark_updates(recorder: ProgramRecorder, max_steps: int | None) -> None:
 def _note_memory_growth(recorder: ProgramRecorder, live_bytes: list[int]) -> None:
     gains = [after - before for before, after in pairwise(live_bytes)]
     if len(gains) > 1 and min(gains) > 1e6:
-        recorder.note(f"memory grows by {size(gains[-1])} per step, so a longer run needs more")
+        recorder.note(
+            f"memory grows by {format_bytes(gains[-1])} per step, so a longer run needs more"
+        )
 
 
 def _reduce_to_meta(value: Any) -> Any:

@@ -237,7 +237,7 @@ class Replay:
     def _finish(
         self, queued: QueuedPost, call: Call, start: float, end: float, matched: tuple[Call, ...]
     ) -> None:
-        call.moving, call.finished, call.meeting = start, end, matched
+        call.transfer_start, call.finished, call.matched_calls = start, end, matched
         queued.unfinished -= 1
         if queued.unfinished == 0:
             queued.end = max(each.finished or 0.0 for each in queued.calls)

@@ -11,7 +11,8 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from shardlab.errors import InputError
-from shardlab.ranks import stubs, torchrun
+from shardlab.notebook import stubs
+from shardlab.ranks import torchrun
 from shardlab.ranks.elastic import Flags
 from shardlab.ranks.packing import (
     PACKING_ERRORS,
@@ -67,7 +68,7 @@ def _run(shell: Any, line: str, cell: str) -> None:
     register_cell(file, name, source)
     parts = _compile(source, file)
     values = _notebook_values(shell.user_ns, parts)
-    if stubs.hold_up(values):
+    if stubs.report_unfinished(values):
         return
     arguments = (file, name, source), marshal.dumps(parts), values, bool(options.save_as)
     run = (_run_real if options.emulate is None else _run_emulated)(options, flags, arguments)

@@ -9,7 +9,7 @@ from shardlab.errors import InputError
 from shardlab.hardware import Account, Cluster, Constants
 from shardlab.model import Config
 from shardlab.model.hf_config import MAX_SIZE
-from shardlab.train.counts import Counts
+from shardlab.planner.counts import Counts
 
 # In "fp8", the inputs of the blocks' matmuls are cast to FP8. Everything else is as in "bf16".
 PRECISIONS = ("fp32", "bf16", "fp16", "fp8")

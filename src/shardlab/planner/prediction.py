@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from shardlab.digits import two_digits
 from shardlab.errors import InputError
+from shardlab.formatting import two_digits
 from shardlab.planner import communication, memory, timing
 from shardlab.planner.job import Job, divisors
 from shardlab.planner.memory import Memory

@@ -17,8 +17,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from shardlab.digits import two_digits
 from shardlab.errors import InputError
+from shardlab.formatting import two_digits
 from shardlab.planner import candidates
 from shardlab.planner.candidates import CHUNKS, Degrees, Fixed
 from shardlab.planner.formula import quick_estimate, time_lower_bound

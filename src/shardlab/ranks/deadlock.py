@@ -2,7 +2,7 @@
 
 import time
 
-from shardlab.ranks import causes
+from shardlab.ranks import error_messages
 from shardlab.ranks.listener import Listener
 from shardlab.trace.threads import BusyThread
 
@@ -35,7 +35,7 @@ class DeadlockDetector:
             has_time = time.monotonic() < self._since + THREAD_TIMEOUT
             if has_time or any(thread.communicates for _, thread in busy):
                 return False
-            self.note = causes.silent_threads(busy, THREAD_TIMEOUT)
+            self.note = error_messages.silent_threads(busy, THREAD_TIMEOUT)
         return True
 
     def _busy_threads_of_stuck_ranks(self) -> list[tuple[int, BusyThread]]:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from shardlab.errors import InputError
 from shardlab.ranks import gpu_probe, slurm
-from shardlab.ranks.starter import python_environment
+from shardlab.ranks.fork_client import python_environment
 from shardlab.torch_private import world_backend
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"

@@ -11,6 +11,7 @@ from typing import Any, NoReturn, Self
 from shardlab.errors import InputError
 from shardlab.ranks import gpu_probe, slurm
 from shardlab.ranks.devices import DeviceRequest, announce, choose, gpus, rank_environment
+from shardlab.ranks.fork_client import warm_fork_server
 from shardlab.ranks.forked import MAX_RANKS, RANK_MODULE
 from shardlab.ranks.limits import wall_clock
 from shardlab.ranks.listener import Listener, OnMessage
@@ -18,7 +19,6 @@ from shardlab.ranks.outcome import Run, unpickled
 from shardlab.ranks.output import OnOutput
 from shardlab.ranks.packing import pack_call
 from shardlab.ranks.request import LaunchRequest, Mode
-from shardlab.ranks.starter import warm_fork_server
 from shardlab.ranks.supervisor import let_ranks_exit, supervise
 
 PRIVATE_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # goes with `private_rendezvous`

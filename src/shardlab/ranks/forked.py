@@ -9,19 +9,19 @@ from typing import Any
 from shardlab.errors import InputError
 from shardlab.ranks import slurm
 from shardlab.ranks.devices import DeviceRequest, announce, choose, rank_environment
+from shardlab.ranks.fork_client import ForkServer, warm_fork_server
 from shardlab.ranks.limits import Limit, wall_clock
 from shardlab.ranks.listener import Listener
 from shardlab.ranks.outcome import Run, unpickled
 from shardlab.ranks.output import OnOutput
 from shardlab.ranks.packing import pack_call
 from shardlab.ranks.request import LaunchRequest, Mode
-from shardlab.ranks.starter import ForkServer, warm_fork_server
 from shardlab.ranks.supervisor import supervise
 
 MAX_RANKS = 64
 RANK_MODULE = "shardlab.ranks.rank"
 # Every optimizer imports torch._dynamo, which takes longer than torch itself.
-ALWAYS_WARM = (RANK_MODULE, "torch._dynamo")
+ALWAYS_PRELOADED = (RANK_MODULE, "torch._dynamo")
 PRELOAD_IF_USED = (
     "torch.distributed.checkpoint",
     "torch.distributed.fsdp",
@@ -78,7 +78,7 @@ def fork(
     environment: dict[str, str],
     limit: Limit,
     on_output: OnOutput | None = None,
-    preload: Sequence[str] = ALWAYS_WARM,
+    preload: Sequence[str] = ALWAYS_PRELOADED,
 ) -> Run:
     """Run a request on this node, after importing `preload`. The results are still pickled."""
     size = str(request.ranks)

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from shardlab.ranks.starter import python_environment
+from shardlab.ranks.fork_client import python_environment
 
 _INSTALL_HINT = "pytorch.org/get-started has the command"
 _CPU_BUILD = (

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import psutil
 
 from shardlab.errors import InputError
-from shardlab.ranks.starter import ForkServer
+from shardlab.ranks.fork_client import ForkServer
 
 
 class ResourceLimit(NamedTuple):

@@ -18,10 +18,10 @@ from pathlib import Path
 from typing import Any
 
 from shardlab.ranks import wire
+from shardlab.ranks.fork_client import ForkServer
 from shardlab.ranks.outcome import Raised
 from shardlab.ranks.output import OnOutput, Output
 from shardlab.ranks.request import LaunchRequest, Mode
-from shardlab.ranks.starter import ForkServer
 from shardlab.trace import diagnosis
 from shardlab.trace.record import Line
 from shardlab.trace.referee import Referee

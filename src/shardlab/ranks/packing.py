@@ -118,13 +118,13 @@ def instructions(code: CodeType) -> Iterator[dis.Instruction]:
             yield from instructions(constant)
 
 
-def carried(value: Any) -> list[FunctionType]:
+def pickled_functions(value: Any) -> list[FunctionType]:
     """Return the functions and methods that pickling `value` would send by value."""
     pickler = _Pickler(io.BytesIO())
     pickler.dump(value)
     return pickler.functions
 
 
-def top_name(function: FunctionType) -> str:
+def top_level_name(function: FunctionType) -> str:
     """Return the function's name, or for a method the name of its top-level class."""
     return function.__qualname__.split(".")[0]

@@ -2,7 +2,7 @@
 
 import signal
 
-from shardlab.ranks import causes
+from shardlab.ranks import error_messages
 from shardlab.ranks.listener import Listener
 from shardlab.ranks.outcome import ErrorKind, Raised, RankError
 from shardlab.trace import diagnosis
@@ -16,7 +16,9 @@ def find_root_cause(listener: Listener, deadlock_note: str) -> RankError:
         return any(rank.is_lost for rank in ranks) or bool(listener.fork_server.exits)
 
     def own_errors() -> list[Raised]:
-        return [r.error for r in ranks if r.error and not causes.is_a_lost_peer(r.error.text)]
+        return [
+            r.error for r in ranks if r.error and not error_messages.is_a_lost_peer(r.error.text)
+        ]
 
     # A rank that loses its connection to a peer is seldom the cause, so wait for a better one.
     listener.poll_until(
@@ -33,8 +35,8 @@ def find_root_cause(listener: Listener, deadlock_note: str) -> RankError:
         return rank_error(listener, "crash", "A rank failed.")
     raised = errors[0]
     with_same_error = [rank.number for rank in ranks if rank.error == raised]
-    text = causes.exception(with_same_error, raised.text, raised.frames)
-    if causes.is_a_time_out(raised.text):
+    text = error_messages.exception(with_same_error, raised.text, raised.frames)
+    if error_messages.is_a_time_out(raised.text):
         text += f"\nThe ranks were here:\n{listener.locate_ranks()}"
     return rank_error(listener, "exception", text, raised)
 
@@ -45,12 +47,12 @@ def _crash(listener: Listener) -> RankError:
     log = listener.read_log()
     lost = [index for index, rank in enumerate(ranks) if rank.is_lost]
     if not lost:
-        return rank_error(listener, "launcher", causes.never_started(log))
+        return rank_error(listener, "launcher", error_messages.never_started(log))
     first = next((index for index in exits if index in lost), lost[0])
-    index, code = causes.reported_by_torchrun(log) or (first, None)
+    index, code = error_messages.reported_by_torchrun(log) or (first, None)
     if listener.request.mode.creates_group:  # then the rank is a child of the fork server
         code = exits.get(index)
-    text = causes.crash(ranks[index].number, code)
+    text = error_messages.crash(ranks[index].number, code)
     # NCCL's watchdog aborts a rank whose call has timed out.
     if code == -signal.SIGABRT and (unmatched := listener.referee.unmatched_calls()):
         text += diagnosis.describe_unmatched(unmatched, len(ranks), with_lines=True)

@@ -16,14 +16,14 @@ from pathlib import Path
 import psutil
 
 from shardlab.errors import InputError
-from shardlab.ranks import causes, gpu_probe
+from shardlab.ranks import error_messages, gpu_probe
 from shardlab.ranks.devices import LOOPBACK, DeviceRequest
 from shardlab.ranks.elastic import PRIVATE_STORE, Flags, private_rendezvous
+from shardlab.ranks.fork_client import ForkServer, python_environment
 from shardlab.ranks.limits import ResourceLimit, wall_clock
 from shardlab.ranks.listener import Listener
 from shardlab.ranks.outcome import RankError, Run
 from shardlab.ranks.request import LaunchRequest, Mode
-from shardlab.ranks.starter import ForkServer, python_environment
 from shardlab.ranks.supervisor import let_ranks_exit, supervise
 
 STALL_SECONDS = 60.0  # when a rank has waited this long, print where the ranks are
@@ -144,8 +144,10 @@ class ScriptRun:
                 self.trace_is_cut = listener.referee.trace_is_cut
             self._print_new_warnings(run.warnings)
             let_ranks_exit(listener, 10 * SHUTDOWN_SECONDS)
-            if failure := causes.reported_by_torchrun((folder / "log").read_text(errors="replace")):
-                text = f"{causes.crash(*failure)} That was after the script's last line."
+            if failure := error_messages.reported_by_torchrun(
+                (folder / "log").read_text(errors="replace")
+            ):
+                text = f"{error_messages.crash(*failure)} That was after the script's last line."
                 raise RankError(text, run.trace, kind="crash")
             return run
 

@@ -21,10 +21,10 @@ from typing import Any
 
 from shardlab.errors import InputError
 from shardlab.ranks import gpu_probe
+from shardlab.ranks.fork_client import python_environment
 from shardlab.ranks.listener import OnMessage
 from shardlab.ranks.outcome import RankError, Run
 from shardlab.ranks.output import OnOutput, Output
-from shardlab.ranks.starter import python_environment
 
 _CHUNK_CHARS = 800  # srun may split a line that is longer than about a kilobyte
 # srun reads these variables as flags. They describe the job's tasks, but our task is a whole node.

@@ -2,7 +2,7 @@
 
 import time
 
-from shardlab.ranks import causes
+from shardlab.ranks import error_messages
 from shardlab.ranks.connection import FLUSH_DELAY
 from shardlab.ranks.deadlock import DeadlockDetector
 from shardlab.ranks.limits import Limit, ResourceLimit
@@ -61,7 +61,7 @@ def _finished_run(listener: Listener) -> Run:
     referee = listener.referee
     warnings = referee.warnings()
     if referee.trace_is_cut and referee.strict:  # `shardlab run` says so when it writes the trace
-        warnings.append(causes.trace_is_cut())
+        warnings.append(error_messages.trace_is_cut())
     results, times = [rank.result for rank in listener.ranks], referee.stopwatch.times()
     return Run(results, referee.trace(), warnings, referee.stopped, referee.trace_is_cut, times)
 
@@ -69,5 +69,5 @@ def _finished_run(listener: Listener) -> Run:
 def _limit_error(listener: Listener, limit: str | ResourceLimit) -> RankError:
     places = listener.locate_ranks()
     if isinstance(limit, ResourceLimit):
-        return rank_error(listener, "resource limit", causes.overrun(limit.name, places))
-    return rank_error(listener, "time limit", causes.overrun(limit, places))
+        return rank_error(listener, "resource limit", error_messages.overrun(limit.name, places))
+    return rank_error(listener, "time limit", error_messages.overrun(limit, places))

@@ -36,9 +36,9 @@ def _tracks(trace: Trace) -> tuple[Callable[[Call], Track], dict[Track, str]]:
 
     busy: dict[Track, dict[str, float]] = defaultdict(lambda: defaultdict(float))  # by kind of call
     for call in (call for rank in trace.roles for call in trace.calls[rank]):
-        if call.moving is not None and call.finished and len(call.members) > 1:
+        if call.transfer_start is not None and call.finished and len(call.members) > 1:
             kind = "messages" if call.is_message else call.kind
-            busy[track_of(call)][kind] += call.finished - call.moving
+            busy[track_of(call)][kind] += call.finished - call.transfer_start
     totals = {track: sum(kinds.values()) for track, kinds in busy.items()}
     legend = {}
     busiest = sorted(totals, key=lambda track: -totals[track])[: len(_TRACK_COLORS)]
@@ -88,7 +88,7 @@ def timeline(trace: Trace, title: str = "") -> Picture:
                 draw(axes, by_color[color], top, _GPU_HEIGHT, color)
             for row, (track, color) in enumerate(zip(legend, _TRACK_COLORS)):
                 calls = [c for c in trace.calls[rank] if c.finished and track_of(c) == track]
-                moving = [(call.moving or 0.0, call.finished or 0.0) for call in calls]
+                moving = [(call.transfer_start or 0.0, call.finished or 0.0) for call in calls]
                 below = top + _GPU_HEIGHT + 0.03 + row * _TRACK_HEIGHT
                 draw(axes, moving, below, 0.8 * _TRACK_HEIGHT, color)
         labels = [

@@ -7,8 +7,8 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from shardlab.digits import two_digits
 from shardlab.errors import InputError
+from shardlab.formatting import two_digits
 from shardlab.show import emulated, style
 from shardlab.show.spans import innermost, span_color
 from shardlab.show.style import Picture, drawing

@@ -50,7 +50,7 @@ class Call:
     waited: float | None = None  # when the rank began to wait for it
     end: float | None = None  # when that wait returned
     partner: "Call | None" = field(default=None, repr=False)  # the matching send or recv
-    meeting: "tuple[Call, ...]" = field(default=(), repr=False)  # the matched calls of all ranks
+    matched_calls: "tuple[Call, ...]" = field(default=(), repr=False)  # of all the ranks
     finished: float | None = None  # when the backend was done with it, where the backend says
     on_nccl: bool = False
     beside_nccl: bool = False  # on gloo, in a program that has NCCL too
@@ -59,7 +59,7 @@ class Call:
     fsdp_module: str = ""  # the module that FSDP2 made it for
     handling: str = ""  # the exception that the rank was handling, as in a `finally`
     library: str = ""  # the functions of another library that it came through
-    moving: float | None = None  # when its bytes began to move; known only to the emulator
+    transfer_start: float | None = None  # when its bytes began to move, if it was emulated
 
     @property
     def is_message(self) -> bool:

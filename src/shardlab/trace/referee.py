@@ -168,7 +168,7 @@ class Referee:
             self.warning_log.on_match(calls)
             first = calls[0]
             for call in calls:
-                call.meeting = calls
+                call.matched_calls = calls
             if first.is_message:
                 first.partner, calls[1].partner = calls[1], first
         matching.matched.clear()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from shardlab.digits import format_table
+from shardlab.formatting import format_table
 from shardlab.trace.matching import Wait
 
 BACKLOG = 500  # a rank's last waits are kept until the other ranks have reported theirs
@@ -61,16 +61,18 @@ class Stopwatch:
         bounded: list[Interval] = []
         for wait in waits:
             assert wait.start is not None and wait.end is not None
-            parts = [part for call in wait.calls for part in call.meeting]
+            parts = [part for call in wait.calls for part in call.matched_calls]
             if not wait.thread:
                 blocked.append((wait.start, wait.end))
                 last = max(parts, key=lambda part: part.start, default=None)
                 if last and last.rank != rank and last.start > wait.start:
                     self._times[last.rank].kept_waiting += min(last.start, wait.end) - wait.start
             for call in wait.calls:
-                if call.meeting:  # no data moves until all ranks have made the call
-                    ready = max(self._settled_until[rank], *(part.start for part in call.meeting))
-                    ends = [part.end for part in call.meeting if part.end is not None]
+                if call.matched_calls:  # no data moves until all ranks have made the call
+                    ready = max(
+                        self._settled_until[rank], *(part.start for part in call.matched_calls)
+                    )
+                    ends = [part.end for part in call.matched_calls if part.end is not None]
                     end = call.finished or (wait.end if wait.thread else None)
                     (timed if end else bounded).append((ready, end or min(ends, default=ready)))
         waiting = _union_length(blocked)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shardlab.data.store import Source, repeat_notices, store, tokens_name
 from shardlab.data.vocabulary import Vocabulary
-from shardlab.encoding import Tell
+from shardlab.encoding import Notify
 from shardlab.errors import InputError
 
 Files = str | tuple[str, ...] | None  # as a job's settings keep them
@@ -37,7 +37,7 @@ def tokens_of(
     vocabulary: Vocabulary,
     encoding: str | None,
     folder: Path,
-    notify: Tell,
+    notify: Notify,
     *,
     saved: str | None = None,
     given_again: bool = False,

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from shardlab.data.corpus import Corpus
 from shardlab.data.splits import conversation_seq, split_corpus
 from shardlab.data.vocabulary import Vocabulary
-from shardlab.encoding import Tell
+from shardlab.encoding import Notify
 from shardlab.errors import InputError
 from shardlab.model import PRESETS, Config, huggingface
 from shardlab.model.hf_config import read_config
@@ -191,7 +191,7 @@ def prepare(
     *,
     resume: bool = False,
     epochs: float | None = None,
-    notify: Tell = print,
+    notify: Notify = print,
     **given: Any,
 ) -> TrainingJob:
     """Check a job and tokenize its text. `given` has fields of `Settings`.

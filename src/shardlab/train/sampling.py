@@ -9,7 +9,7 @@ import torch
 
 from shardlab.data.corpus import load_loss_mask
 from shardlab.data.vocabulary import read_tokenizer
-from shardlab.encoding import Tell
+from shardlab.encoding import Notify
 from shardlab.errors import InputError
 from shardlab.model import huggingface
 from shardlab.model.hf_config import read_config
@@ -26,7 +26,7 @@ def sample(
     temperature: float = 0.0,
     seed: int = 0,
     raw: bool = False,
-    notify: Tell = print,
+    notify: Notify = print,
 ) -> str:
     """Return what the model writes after `prompt`. A chat model gets it as a user's message.
 
@@ -49,7 +49,7 @@ def sample(
 
 
 def _generate(
-    folder: Path, prompt: str, length: int, temperature: float, seed: int, raw: bool, notify: Tell
+    folder: Path, prompt: str, length: int, temperature: float, seed: int, raw: bool, notify: Notify
 ) -> str:
     from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 

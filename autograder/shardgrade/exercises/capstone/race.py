@@ -33,6 +33,7 @@ from shardgrade.expect import expect
 from shardgrade.trial import Trial
 from shardlab.emulator import emulate_here
 from shardlab.errors import InputError
+from shardlab.formatting import format_bytes
 from shardlab.hardware import Cluster
 from shardlab.model import Config
 from shardlab.trace import span
@@ -190,8 +191,8 @@ def fits(trial: Trial) -> None:
     for axis, least in needed.items():
         expect(
             (sent := found["sent"].get(axis, 0)) >= 0.999 * at_least.get(axis, 0.9 * least),
-            f"Along {axis} its ranks send {sent / 1e9:,.1f} GB, and the work needs "
-            f"{least / 1e9:,.1f}.",
+            f"Along {axis} its ranks send {format_bytes(sent)}, and the work needs "
+            f"{format_bytes(least)}.",
         )
     trial.step_seconds = float(found["seconds"])
 

@@ -14,7 +14,7 @@ from torch.distributed import ProcessGroup
 from shardlab.errors import InputError
 from shardlab.parallel.engine.optimizer_guard import refuse_whole_tensor_optimizers
 from shardlab.parallel.shards import Cut, chunk_range, cuts, take
-from shardlab.torch_private import keep_labelled
+from shardlab.torch_private import keep_parameter_attributes
 
 
 def shard(
@@ -50,7 +50,7 @@ def declare(layer: nn.Module, name: str, **facts: Any) -> None:
     """Record `facts` on `layer`. Its parameter `name` has them as attributes, even if replaced."""
     declared = vars(layer).setdefault("declared", {})
     declared[name] = declared.get(name, {}) | facts
-    keep_labelled(layer, declared)
+    keep_parameter_attributes(layer, declared)
 
 
 def declare_partial(layer: nn.Module, name: str, group: ProcessGroup | None) -> None:

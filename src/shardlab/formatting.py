@@ -13,12 +13,12 @@ def two_digits(number: float) -> str:
     return f"{float(rounded):,.{max(0, 1 - exponent)}f}"
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """Format a time with two significant digits, such as "1.3 s" or "52 ms"."""
     return f"{two_digits(seconds)} s" if seconds >= 0.995 else f"{two_digits(1e3 * seconds)} ms"
 
 
-def size(nbytes: float) -> str:
+def format_bytes(nbytes: float) -> str:
     """Format a number of bytes with three significant digits, such as "1.34 GB"."""
     unit, name = (1e9, "GB") if nbytes >= 1e9 else (1e6, "MB") if nbytes >= 1e6 else (1e3, "kB")
     rounded = float(f"{nbytes / unit:.3g}")

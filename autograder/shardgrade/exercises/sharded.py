@@ -19,7 +19,6 @@ from shardgrade.exercises.common import (
     Answer,
     Mistakes,
     diagnose,
-    is_close,
     is_sequence,
 )
 from shardgrade.expect import Failure, expect, expect_close
@@ -78,10 +77,6 @@ def differentiate(
 def causal_attention(qkv: Tensor, head_dim: int, causal: bool = True) -> Tensor:
     q, k, v = (t.unflatten(-1, (-1, head_dim)).transpose(1, 2) for t in qkv.chunk(3, dim=-1))
     return F.scaled_dot_product_attention(q, k, v, is_causal=causal).transpose(1, 2).flatten(2)
-
-
-def same(got: Any, other: Tensor) -> bool:
-    return is_close(got, other, rtol=1e-4)
 
 
 def positionally(answer: Answer, args: dict[str, Any], group: Any) -> Any:

@@ -15,21 +15,21 @@ class Stub:
     exercise: str
     function: str  # the exercise itself, or a method of it
     place: str  # "cell 7, line 4"
-    beside_work: bool  # the learner has written the function, and left this line in it
+    has_learner_code: bool  # the learner has written the function, and left this line in it
 
     @property
     def advice(self) -> str:
         return f"{self.function} still has the stub's `raise`, at {self.place}: delete that line."
 
 
-def left_in(value: Any) -> list[Stub]:
+def find_stubs(value: Any) -> list[Stub]:
     """Return the stubs in `value` and in the functions that it uses."""
     stubs = []
-    for function in packing.carried(value):
+    for function in packing.pickled_functions(value):
         cell = packing.cell_name(function.__code__.co_filename)
         for line in _stub_lines(function):
             place = f"{cell}, line {line}" if cell else f"line {line}"
-            exercise = packing.top_name(function)
+            exercise = packing.top_level_name(function)
             stubs.append(Stub(exercise, function.__qualname__, place, _has_learner_code(function)))
     return list(dict.fromkeys(stubs))
 
@@ -62,13 +62,13 @@ def _may_be_template(statement: ast.stmt) -> bool:
     return ast.unparse(statement) == "super().__init__()"
 
 
-def hold_up(value: Any) -> bool:
+def report_unfinished(value: Any) -> bool:
     """If `value` uses unfinished exercises, print their names and return True."""
-    stubs = left_in(value)
+    stubs = find_stubs(value)
     if names := list(dict.fromkeys(stub.exercise for stub in stubs)):
         exercises, them = ("exercises", "them") if len(names) > 1 else ("exercise", "it")
         print(f"Finish the {exercises} {', '.join(names)} first: this cell uses {them}.")
     for stub in stubs:
-        if stub.beside_work:
+        if stub.has_learner_code:
             print(stub.advice)
     return bool(stubs)

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from shardlab.errors import InputError
 from shardlab.model import GPT, Config, on_meta, seeded
 from shardlab.model.config import LatentAttention
-from shardlab.train.counts import Counts
+from shardlab.planner.counts import Counts
 
 SMALL = Config(vocab=11, positions=7, layers=2, width=24, heads=4)
 CHOICES = {
