@@ -9,7 +9,7 @@ from shardlab.train import Layout
 @pytest.mark.parametrize(
     ("build", "control", "value"),
     [
-        (slices.tensor_cost_explorer, "width", 768),
+        (slices.tensor_cost_explorer, "hidden_size", 768),
         (slices.activation_memory_explorer, "stored_scores", False),
         (slices.causal_work_explorer, "zigzag", True),
         (slices.expert_load_explorer, "capacity", 4.0),
@@ -39,7 +39,7 @@ def test_the_explorer_of_a_learners_layout_draws_that_and_not_the_answer():
 def test_a_ring_across_nodes_uses_every_card_as_in_the_planner(ranks, nics, rate):
     assert slices.ring_rate(ranks, nics) == rate
     job = Job(MODELS["gpt3"], Cluster.of("a100", ranks, network=25 * nics / 8), 1, 2048)
-    seconds = communication.gather(job, 1e12, ranks, stride=1) * job.constants.links
+    seconds = communication.collective(job, "all_gather", 1e12, ranks, 1) * job.constants.links
     assert 1e3 * (ranks - 1) / ranks / seconds == pytest.approx(rate, rel=1e-3)
 
 

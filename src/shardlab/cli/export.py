@@ -10,13 +10,11 @@ from shardlab.train.stopping import catching_signals
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, help="the --out of `shardlab train`")
-    parser.add_argument("folder", type=Path, help="a new folder for the model and its tokenizer")
-    parser.add_argument(
-        "--precision",
-        choices=list(DTYPES),
-        help="the weights' precision (default: the pretrained model's, or fp32)",
-    )
+    add = parser.add_argument
+    add("run", type=Path, help="the --out of `shardlab train`")
+    add("folder", type=Path, help="a new folder for the model and its tokenizer")
+    precision = "the weights' precision (default: the pretrained model's, or fp32)"
+    add("--precision", choices=list(DTYPES), help=precision)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -58,9 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(f"--{name.replace('_', '-')}", action=argparse.BooleanOptionalAction)
 
     add = parser.add_argument_group("the output").add_argument
-    add(
-        "--top", type=int, default=5, metavar="N", help="layouts to list, one per mesh (default: 5)"
-    )
+    add("--top", type=int, default=5, metavar="N", help="list N layouts, one per mesh (default: 5)")
     add("--for", dest="framework", choices=FRAMEWORKS, help="plan for this framework")
     add("--json", action="store_true", help="print a JSON list, in seconds and bytes")
     add("--accuracy", action="store_true", help="instead, compare with published step times")
@@ -209,11 +207,11 @@ def _print_launch(framework: Framework, first: Plan) -> None:
 
 def _print_accuracy() -> None:
     for title, runs in published.accuracy_tables().items():
-        predicted = [plan.predicted() for plan in runs]
-        errors = [seconds / plan.seconds - 1 for plan, seconds in zip(runs, predicted)]
+        predicted = [run.predicted() for run in runs]
+        errors = [seconds / run.seconds - 1 for run, seconds in zip(runs, predicted)]
         print(f"{title}: mean error {statistics.mean(map(abs, errors)):.0%}")
         rows = [
-            [plan.name, f"{plan.seconds:.3g}", two_digits(seconds), f"{error:+z.0%}"]
-            for plan, seconds, error in zip(runs, predicted, errors)
+            [run.name, f"{run.seconds:.3g}", two_digits(seconds), f"{error:+z.0%}"]
+            for run, seconds, error in zip(runs, predicted, errors)
         ]
         _print_table(["run", "published, s", "predicted, s", "error"], rows)

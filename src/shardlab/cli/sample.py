@@ -20,8 +20,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     options = {name: getattr(args, name) for name in ("length", "temperature", "seed", "raw")}
-    print(
-        sample(
-            args.source.expanduser(), args.prompt, notify=partial(print, file=sys.stderr), **options
-        )
-    )
+    notify = partial(print, file=sys.stderr)
+    print(sample(args.source.expanduser(), args.prompt, notify=notify, **options))

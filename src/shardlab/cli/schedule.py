@@ -50,11 +50,8 @@ def run(args: argparse.Namespace) -> None:
 
     if args.json:
         names = "makespan", "bubble", "idle_share", "peak_in_flight"
-        print(
-            json.dumps(
-                {"order": schedule.order, **{n: getattr(result, n) for n in names}, **search_info}
-            )
-        )
+        results = {name: getattr(result, name) for name in names}
+        print(json.dumps({"order": schedule.order, **results, **search_info}))
         return
     is_short = sum(map(len, schedule.rows)) <= _MAX_PRINTED
     print(schedule if is_short else "The schedule is too long to print: use --csv or --json.")

@@ -6,6 +6,7 @@ import secrets
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import fields, replace
 from typing import Any
 
@@ -68,46 +69,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = section("the job", Settings())
     add("--out", str, "DIR", "a folder for the metrics, the plot and the checkpoint")
-    add(
-        "--model",
-        str,
-        "NAME|DIR",
-        f"{', '.join(PRESETS)}, or Hugging Face's GPT-2, Llama, Mistral or Qwen",
-    )
-    add(
-        "--data",
-        str,
-        "FILE",
-        "text, conversations or tokens (default: Python's reference)",
-        nargs="+",
-    )
+    models = f"{', '.join(PRESETS)}, or Hugging Face's GPT-2, Llama, Mistral or Qwen"
+    add("--model", str, "NAME|DIR", models)
+    data = "text, conversations or tokens (default: Python's reference)"
+    add("--data", str, "FILE", data, nargs="+")
     add("--encoding", str, "NAME", f"the encoding of those files, {encoding.HELP}")
     add("--steps", int, "N", "train up to this step")
     add("--epochs", float, "N", "in place of --steps: read the data this many times")
     add("--batch", int, "B", "sequences in the global batch")
     add("--seq", int, "S", "tokens in a sequence; for conversations, enough for the longest")
-    add(
-        "--mask-documents",
-        bool,
-        None,
-        "pack sequences, and let no token attend to another document",
-    )
+    masking = "pack sequences, and let no token attend to another document"
+    add("--mask-documents", bool, None, masking)
     add("--eval-every", int, "N", "steps between evaluations, on --eval-data or documents held out")
     add("--eval-data", str, "FILE", "evaluation data, in any form that --data takes", nargs="+")
-    add(
-        "--optimizer",
-        str,
-        "|".join(OPTIMIZERS),
-        "muon updates the blocks' matrices, and leaves the rest to AdamW",
-    )
+    muon = "muon updates the blocks' matrices, and leaves the rest to AdamW"
+    add("--optimizer", str, "|".join(OPTIMIZERS), muon)
     add("--lr", float, "X", "the learning rate (default: 1e-3 for a preset, otherwise 5e-5)")
-    add(
-        "--warmup",
-        int,
-        "N",
-        "steps of warm-up, then cosine decay; 0 for a constant rate (default: 0 for a preset, "
-        "otherwise 5%% of the steps)",
-    )
+    warmup = "steps of warm-up, then cosine decay; 0 for a constant rate"
+    add("--warmup", int, "N", f"{warmup} (default: 0 for a preset, otherwise 5%% of the steps)")
     add("--weight-decay", float, "X", "weight decay of the matrices")
     add("--clip", float, "X", "the largest gradient norm; 0 for no limit")
     add("--seed", int, "N", "the seed of the weights and of the data order")
@@ -163,36 +142,27 @@ def run(args: argparse.Namespace) -> int:
             f"torchrun started {os.environ['WORLD_SIZE']} ranks, but pp × dp × cp × tp is "
             f"{layout.ranks}: make them equal"
         )
-    if args.trace and (
-        is_rank or Flags.parse(flags).nodes > 1 or (slurm.nodes() > 1 and not args.nnodes)
-    ):
+    traced, on_slurm_nodes = bool(args.trace), slurm.nodes() > 1 and not args.nnodes
+    if traced and (is_rank or Flags.parse(flags).nodes > 1 or on_slurm_nodes):
         raise InputError(
             "--trace needs all ranks on one node, started by this command: run it without "
             "torchrun in front, and with --nnodes 1."
         )
     is_rank_0 = not is_rank or os.environ["RANK"] == "0"
     notify: Notify = print if is_rank_0 else lambda _: None
-    job = prepare(
-        args.out,
-        layout,
-        resume=bool(args.resume),
-        epochs=args.epochs,
-        notify=notify,
-        **given(Settings),
-    )
+    settings, resume = given(Settings), bool(args.resume)
+    job = prepare(args.out, layout, resume=resume, epochs=args.epochs, notify=notify, **settings)
     notify(
         f"{job.settings.model}: {job.config.parameters:,} parameters, {job.corpus.tokens:,} tokens "
         f"of text; {layout}"
     )
-    with _Progress(job) as progress:
+    with closing(_Progress(job)) as progress:
         try:
-            is_alone = layout.ranks == 1 and not (flags or args.trace or slurm.on_login_node())
+            is_alone = layout.ranks == 1 and not (flags or traced or slurm.on_login_node())
             if is_rank or is_alone:
                 summary = _train_here(job, device_request, progress.step)
             else:
-                launched = _train_under_torchrun(
-                    job, flags, device_request, progress, bool(args.trace)
-                )
+                launched = _train_under_torchrun(job, flags, device_request, progress, traced)
                 summary = launched.results[0]
         except RankError as error:
             tracing.write(error.trace, args.trace)
@@ -206,7 +176,7 @@ def run(args: argparse.Namespace) -> int:
         print(
             f"{job.folder.path} is at step {job.settings.steps} already; raise --steps to continue."
         )
-    if args.trace:
+    if traced:
         print(stopwatch.table(launched.times))
         tracing.write(launched.trace, args.trace, launched.trace_is_cut)
     if summary.stopped_by:
@@ -222,10 +192,7 @@ class _Progress:
         self.bar: tqdm | None = None
         self.out_of_memory = ""
 
-    def __enter__(self) -> "_Progress":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if self.bar is not None:
             self.bar.close()
 
@@ -304,9 +271,7 @@ def _train_under_torchrun(
 def _rank(job: TrainingJob) -> Summary | InputError:
     try:
         return train(job, init(), lambda row: send_message({"metrics": row}))
-    except (
-        OutOfMemory
-    ) as error:  # the others may be waiting for this rank, so the run must be stopped
+    except OutOfMemory as error:  # the other ranks may be waiting for this one, so stop the run
         send_message({"out_of_memory": str(error)})
         raise
     except InputError as error:  # every rank raises these together, and one line says it all

@@ -38,6 +38,7 @@ REASONING_DROPPED = "the template leaves out the reasoning of earlier turns, as 
 # Unicode private-use characters. `_HIDDEN_END` hides "</think>" from a template that looks for it.
 _MARKER, _HIDDEN_END = "\ue000answer\ue001", "\ue002"
 _END_OF_REASONING = "</think>"
+_LEAVES_OUT = "the model's chat template leaves out"
 
 
 def encode_conversation(
@@ -101,9 +102,8 @@ def _dropped_parts(messages: list[Message], render: Any) -> set[tuple[int, str]]
 
     probe = []
     for turn, message in enumerate(messages):
-        marked: Message = {
-            n: mark(turn, "reasoning", message[n]) for n in REASONING_FIELDS if n in message
-        }
+        fields = [name for name in REASONING_FIELDS if name in message]
+        marked: Message = {name: mark(turn, "reasoning", message[name]) for name in fields}
         reasoning, end, answer = "", "", message["content"]
         if message["role"] == "assistant":
             end = _HIDDEN_END if _HIDDEN_END in answer else _END_OF_REASONING
@@ -146,31 +146,23 @@ def _preserve_text(conversation: Conversation, render: Any, changes: Counter[str
         messages[:2] = [first | {"content": f"{system['content']}\n\n{first['content']}"}]
         changes[SYSTEM_MOVED] += 1
         dropped = _dropped_parts(messages, render)
-    last_question = max(
-        (index for index, m in enumerate(messages) if m["role"] == "user"), default=-1
-    )
+    last_question = max((i for i, m in enumerate(messages) if m["role"] == "user"), default=-1)
     if needed := [turn for turn, kind in dropped if kind == "reasoning" and turn > last_question]:
         for turn in needed:
             messages[turn] = _with_reasoning_as_text(messages[turn])
         changes[REASONING_KEPT] += 1
         dropped = _dropped_parts(messages, render)
-    expected_drops = {
-        (turn, kind) for turn, kind in dropped if kind == "reasoning" and turn < last_question
-    }
+    expected_drops = dropped & {(turn, "reasoning") for turn in range(last_question)}
     changes.update([REASONING_DROPPED] * bool(expected_drops))
     for turn, kind in sorted(dropped - expected_drops):
         number, role = turn + 1 + len(conversation.messages) - len(messages), messages[turn]["role"]
         what = f"the {kind}" if kind in ("text", "reasoning") else kind
-        raise InputError(
-            f"the model's chat template leaves out {what} of message {number} ({role})"
-        )
+        raise InputError(f"{_LEAVES_OUT} {what} of message {number} ({role})")
     if "tools" in conversation.options and render(messages) == render(messages, tools=None):
-        raise InputError('the model\'s chat template leaves out its "tools"')
+        raise InputError(f'{_LEAVES_OUT} its "tools"')
     for value in _arguments(messages):
         if not _appears_in(value, render(messages)):
-            raise InputError(
-                f"the model's chat template leaves out the tool's argument {value!r:.40}"
-            )
+            raise InputError(f"{_LEAVES_OUT} the tool's argument {value!r:.40}")
     return messages
 
 
@@ -183,7 +175,7 @@ def _arguments(messages: list[Message]) -> Iterator[str]:
 def _around_marker(rendered: str) -> tuple[str, str]:
     before, found, after = rendered.partition(_MARKER)
     if not found:
-        raise InputError("the model's chat template leaves out an answer of the assistant's")
+        raise InputError(f"{_LEAVES_OUT} an answer of the assistant's")
     return before, after
 
 
@@ -210,9 +202,8 @@ def _tool_call_span(messages: list[Message], turn: int, text: str, render: Any) 
     def end_of(index: int, marked: Message, prompt: bool) -> int:
         """Return where the text after the marker ends, if message `index` is the last one."""
         shortened = [*messages[:index], marked]
-        offset = _common_suffix_start(
-            _around_marker(render(shortened + messages[index + 1 :]))[1], text
-        )
+        _, after = _around_marker(render(shortened + messages[index + 1 :]))
+        offset = _common_suffix_start(after, text)
         closing = _around_marker(render(shortened, prompt=prompt))[1]
         shared = commonprefix([closing, text[offset:]])
         # A prompt may end in <think> where the text has <tool_call>. Ignore their shared "<t".
@@ -223,6 +214,5 @@ def _tool_call_span(messages: list[Message], turn: int, text: str, render: Any) 
     previous, (*others, call) = messages[turn - 1], messages[turn]["tool_calls"]
     previous = previous | {"content": _with_marker(previous["content"], _MARKER)}
     calls = [*others, _renamed(call, call["function"]["name"] + _MARKER)]
-    return end_of(turn - 1, previous, True), end_of(
-        turn, messages[turn] | {"tool_calls": calls}, False
-    )
+    current = messages[turn] | {"tool_calls": calls}
+    return end_of(turn - 1, previous, prompt=True), end_of(turn, current, prompt=False)

@@ -56,31 +56,20 @@ class Corpus:
         shape = (len(indices), self.seq)
         tokens, targets = np.zeros(shape, int), np.full(shape, IGNORE)
         documents = np.full(shape, -1)
-        stored, loss_mask = (
-            np.memmap(self.path, token_dtype(self.vocab), "r"),
-            load_loss_mask(self.path),
-        )
-        ends = document_ends(self.path, self.vocab)
+        stored = np.memmap(self.path, token_dtype(self.vocab), "r")
+        loss_mask, ends = load_loss_mask(self.path), document_ends(self.path, self.vocab)
         for row, index in enumerate(indices):
-            if index < count:
-                token_indices = self.token_indices(index)
-                inputs, following, length = (
-                    token_indices[:-1],
-                    token_indices[1:],
-                    len(token_indices) - 1,
-                )
-                in_loss = (
-                    np.ones(length, bool)
-                    if loss_mask is None
-                    else loss_mask[following].astype(bool)
-                )
-                if self.mask_documents:
-                    document_ids = ends.searchsorted(token_indices, side="right")
-                    documents[row, :length] = document_ids[:-1]
-                    # do not predict across a document boundary
-                    in_loss &= document_ids[:-1] == document_ids[1:]
-                tokens[row, :length] = stored[inputs]
-                targets[row, :length] = np.where(in_loss, stored[following].astype(int), IGNORE)
+            if index >= count:
+                continue
+            in_file = self.token_indices(index)
+            inputs, following, length = in_file[:-1], in_file[1:], len(in_file) - 1
+            in_loss = np.ones(length, bool) if loss_mask is None else loss_mask[following] != 0
+            if self.mask_documents:
+                document_ids = ends.searchsorted(in_file, side="right")
+                documents[row, :length] = document_ids[:-1]
+                in_loss &= document_ids[:-1] == document_ids[1:]  # no target in another document
+            tokens[row, :length] = stored[inputs]
+            targets[row, :length] = np.where(in_loss, stored[following].astype(int), IGNORE)
         masks = torch.from_numpy(documents) if self.mask_documents else None
         return Batch(torch.from_numpy(tokens), torch.from_numpy(targets), masks)
 
@@ -121,12 +110,8 @@ class Conversations(Corpus):
 
 def load_loss_mask(path: Path) -> np.ndarray | None:
     """Return whether each token is in the loss. For plain text all are, and the result is None."""
-    loss_mask = path.with_suffix(".counts")
-    return (
-        np.memmap(loss_mask, np.uint8, "r")
-        if loss_mask.exists() and loss_mask.stat().st_size
-        else None
-    )
+    file = path.with_suffix(".counts")
+    return np.memmap(file, np.uint8, "r") if file.exists() and file.stat().st_size else None
 
 
 def document_ends(path: Path, vocab: int) -> np.ndarray:

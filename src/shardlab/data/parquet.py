@@ -15,10 +15,8 @@ def is_parquet(path: Path) -> bool:
 def _without_nulls(value: Any) -> Any:
     """Parquet gives every tool and tool call all the fields that any of them has, as nulls."""
     if isinstance(value, dict):
-        kept = {
-            k: item for k, item in value.items() if item is not None or k in ("content", "value")
-        }
-        return {name: _without_nulls(item) for name, item in kept.items()}
+        kept = [name for name in value if value[name] is not None or name in ("content", "value")]
+        return {name: _without_nulls(value[name]) for name in kept}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 

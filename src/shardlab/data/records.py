@@ -19,6 +19,8 @@ from shardlab.data.messages import (
 )
 
 _TEXT_FIELDS = ("text", "content", "context")
+_MESSAGES_FIELDS = ("messages", "conversations")
+_QUESTION_FIELDS = ("instruction", "prompt")
 _NESTING_FIELDS = ("paragraphs", "data")  # SQuAD's
 _LAYOUTS = '"text", "messages", "prompt" and "completion", or "instruction" and "output"'
 
@@ -97,8 +99,7 @@ def _records_of_object(value: dict[str, Any], stats: RecordStats) -> Iterator[Ex
     _note_ignored_fields(fields, (name, *flags), stats)
     if not is_trained_on(flags):
         stats.skipped["marked as not to be trained on"] += 1
-        return
-    if isinstance(fields[name], (list, dict)):
+    elif isinstance(fields[name], (list, dict)):
         for record in records_in(fields[name], stats):
             yield record._replace(fields=record.fields or (name,))
     else:
@@ -181,8 +182,8 @@ def _question(fields: dict[str, Any], name: str) -> tuple[list[str], list[Messag
 
 
 def _dialogue(fields: dict[str, Any]) -> tuple[list[str], list[Message]] | None:
-    messages_key = _first_of(fields, "messages", "conversations")
-    question = _first_of(fields, "instruction", "prompt")
+    messages_key = _first_of(fields, *_MESSAGES_FIELDS)
+    question = _first_of(fields, *_QUESTION_FIELDS)
     answer = _first_of(fields, "completion", "output", "response")
     if messages_key and not is_blank(fields[messages_key]):
         return [messages_key], _turns(fields[messages_key], None)
@@ -193,11 +194,8 @@ def _dialogue(fields: dict[str, Any]) -> tuple[list[str], list[Message]] | None:
         return [*used, answer], turns + _turns(fields[answer], "assistant")
     if "instruction" in fields and not fields.get("text"):
         raise RecordError('it has an "instruction" and no answer. Put that under "output"')
-    return (
-        ([messages_key], [])
-        if messages_key and not any(name in fields for name in _TEXT_FIELDS)
-        else None
-    )
+    has_text = any(name in fields for name in _TEXT_FIELDS)
+    return ([messages_key], []) if messages_key and not has_text else None
 
 
 def _preference_pair(fields: dict[str, Any]) -> tuple[list[str], list[Message]]:
@@ -209,9 +207,7 @@ def _preference_pair(fields: dict[str, Any]) -> tuple[list[str], list[Message]]:
     used: list[str] = []
     if user_turns := [at for at, turn in enumerate(turns) if turn["role"] == "user"]:
         before, turns = turns[: user_turns[-1] + 1], turns[user_turns[-1] + 1 :]
-    elif name := _first_of(
-        fields, "messages", "conversations", "instruction", "prompt", "question"
-    ):
+    elif name := _first_of(fields, *_MESSAGES_FIELDS, *_QUESTION_FIELDS, "question"):
         used, before = _question(fields, name)
     else:
         raise RecordError('it has a "chosen" answer and no question. Put that under "prompt"')

@@ -13,6 +13,8 @@ from shardlab.errors import InputError
 EVAL_INTERVAL, MAX_EVAL_DOCUMENTS, MAX_EVAL_TOKENS = 20, 100, 100_000
 LONGEST_DEFAULT_SEQ = 1024
 
+Split = tuple[Corpus, Corpus | None]  # for training, and for evaluation
+
 
 def conversation_seq(path: Path, vocab: int, positions: int) -> int | None:
     """Return a sequence length that fits the longest conversation, or None for plain text."""
@@ -22,12 +24,11 @@ def conversation_seq(path: Path, vocab: int, positions: int) -> int | None:
     return min(inputs + -inputs % 32, LONGEST_DEFAULT_SEQ, positions)  # most layouts divide 32
 
 
-def split_corpus(
-    path: Path, vocab: int, seq: int, *, mask_documents: bool, hold_out: bool, notify: Notify
-) -> tuple[Corpus, Corpus | None]:
+def split_corpus(full: Corpus, hold_out: bool, notify: Notify) -> Split:
     """Return the training corpus, and the evaluation corpus if `hold_out` is set."""
-    split = _split_text if load_loss_mask(path) is None else _split_conversations
-    return split(path, vocab, seq, mask_documents, hold_out, notify)
+    if load_loss_mask(full.path) is not None:
+        return _split_conversations(full, hold_out, notify)
+    return _split_text(full, notify) if hold_out else (full, None)
 
 
 def _eval_indices(documents: int) -> np.ndarray:
@@ -35,12 +36,8 @@ def _eval_indices(documents: int) -> np.ndarray:
     return np.arange(1, count + 1) * documents // count - 1
 
 
-def _split_text(
-    path: Path, vocab: int, seq: int, mask_documents: bool, hold_out: bool, notify: Notify
-) -> tuple[Corpus, Corpus | None]:
-    if not hold_out:
-        return Corpus(path, vocab, seq, mask_documents), None
-    ends = document_ends(path, vocab)
+def _split_text(full: Corpus, notify: Notify) -> Split:
+    ends = document_ends(full.path, full.vocab)
     total = int(ends[-1])
     held_out = [(int(ends[i - 1]) if i else 0, int(ends[i])) for i in _eval_indices(len(ends))]
     size = sum(stop - start for start, stop in held_out)
@@ -53,20 +50,15 @@ def _split_text(
     notify(f"Held out for evaluation: {what}, {size:,} tokens.")
     edges = [0, *(edge for span in held_out for edge in span), total]
     kept = tuple(zip(edges[::2], edges[1::2]))
-    training = Corpus(path, vocab, seq, mask_documents, kept)
-    return training, replace(training, spans=tuple(held_out))
+    return replace(full, spans=kept), replace(full, spans=tuple(held_out))
 
 
-def _split_conversations(
-    path: Path, vocab: int, seq: int, mask_documents: bool, hold_out: bool, notify: Notify
-) -> tuple[Corpus, Corpus | None]:
+def _split_conversations(full: Corpus, hold_out: bool, notify: Notify) -> Split:
     def as_corpus(bounds: np.ndarray) -> Conversations:
-        first_in_row = _pack(bounds, seq) if mask_documents else np.arange(len(bounds) + 1)
-        return Conversations(
-            path, vocab, seq, mask_documents, bounds=bounds, first_in_row=first_in_row
-        )
+        firsts = _pack(bounds, full.seq) if full.mask_documents else np.arange(len(bounds) + 1)
+        return Conversations(**vars(full), bounds=bounds, first_in_row=firsts)
 
-    bounds = _truncate(path, vocab, seq, notify)
+    bounds = _truncate(full.path, full.vocab, full.seq, notify)
     if not hold_out:
         return as_corpus(bounds), None
     if len(bounds) < 2:

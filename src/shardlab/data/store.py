@@ -49,13 +49,9 @@ class Source:
     def key(self, name: str) -> str:
         """Hash `name`, which depends on the text and vocabulary, with all the other inputs."""
         vocabulary = self.vocabulary
-        inputs = [
-            _FORMAT_VERSION,
-            name,
-            vocabulary.size,
-            [inner_suffix(Path(file)) for file in self.files],
-        ]
-        inputs.append(vocabulary.tokenizer and vocabulary.tokenizer.to_str())
+        suffixes = [inner_suffix(Path(file)) for file in self.files]
+        tokenizer = vocabulary.tokenizer and vocabulary.tokenizer.to_str()
+        inputs = [_FORMAT_VERSION, name, vocabulary.size, suffixes, tokenizer]
         for file in "tokenizer_config.json", "chat_template.jinja", "special_tokens_map.json":
             if vocabulary.folder and (vocabulary.folder / file).exists():
                 inputs.append((vocabulary.folder / file).read_bytes().hex())

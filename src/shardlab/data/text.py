@@ -1,7 +1,7 @@
 """Reading text and conversations from plain text, JSON or Parquet files, compressed or not."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TextIO
 
@@ -38,21 +38,19 @@ def read(
     try:
         # Text mode turns CRLF and CR into LF.
         with reading(path), open_decompressed(path, "rt", encoding=encoding) as file:
-            is_json = inner_suffix(path) in _JSON_SUFFIXES or _looks_like_json(
-                file.read(_SAMPLE_SIZE)
-            )
+            is_json = inner_suffix(path) in _JSON_SUFFIXES or _looks_like_json(file)
             file.seek(0)
-            if not is_json:
+            if is_json:
+                yield from _contents(_records_of_json(file, path, stats), stats)
+            else:
                 yield from split_document(iter(lambda: file.read(_CHUNK_SIZE), ""))
-                return
-            yield from _contents(_records_of_json(file, path, stats), stats)
     except UnicodeError as error:
         raise InputError(
             f"{path} is not all {encoding}: save it as UTF-8, or give --encoding"
         ) from error
 
 
-def split_document(blocks: Iterator[str]) -> Iterator[str]:
+def split_document(blocks: Iterable[str]) -> Iterator[str]:
     """Yield one document, stripped, in chunks that end between words so that no token is split."""
     pending, started = "", False
     for block in blocks:
@@ -85,8 +83,8 @@ def _encoding_sample(path: Path) -> bytes:
         return head + file.readline(_SAMPLE_SIZE)  # finish the line, to not split a character
 
 
-def _looks_like_json(head: str) -> bool:
-    head = head.lstrip()
+def _looks_like_json(file: TextIO) -> bool:
+    head = file.read(_SAMPLE_SIZE).lstrip()
     return head.startswith("{") and ('"paragraphs"' in head or _is_json(head.partition("\n")[0]))
 
 
@@ -106,16 +104,6 @@ def _records_of_table(path: Path, stats: RecordStats) -> Iterator[Example]:
             raise InputError(f"{path}, row {number}, cannot be trained on: {error}") from error
 
 
-def _records_of_json(file: TextIO, path: Path, stats: RecordStats) -> Iterator[Example]:
-    first = next((line for line in iter(file.readline, "") if line.strip()), "")
-    if not first:
-        return
-    one_value = inner_suffix(path) == ".json" or first.strip() in ("{", "[")
-    by_line = _is_json(first) or not one_value
-    file.seek(0)
-    yield from _records(file if by_line else [file.read()], path, stats)
-
-
 def _contents(records: Iterator[Example], stats: RecordStats) -> Iterator[str | Conversation]:
     """Count the records, and yield their conversations or the chunks of their text."""
     previous = None
@@ -126,17 +114,20 @@ def _contents(records: Iterator[Example], stats: RecordStats) -> Iterator[str | 
         else:
             stats.used[record.fields] += 1
             if isinstance(text := record.content, str):
-                yield from split_document(
-                    text[start : start + _CHUNK_SIZE] for start in range(0, len(text), _CHUNK_SIZE)
-                )
+                starts = range(0, len(text), _CHUNK_SIZE)
+                yield from split_document(text[start : start + _CHUNK_SIZE] for start in starts)
             else:
                 yield record.content
         previous = record.content
 
 
-def _records(chunks: TextIO | list[str], path: Path, stats: RecordStats) -> Iterator[Example]:
-    """Parse each of `chunks` as JSON. A chunk is one line, or the entire file."""
-    for number, chunk in enumerate(chunks, 1):
+def _records_of_json(file: TextIO, path: Path, stats: RecordStats) -> Iterator[Example]:
+    """Parse each line of the file as JSON, or the entire file as one JSON value."""
+    first = next((line for line in iter(file.readline, "") if line.strip()), "")
+    one_value = inner_suffix(path) == ".json" or first.strip() in ("{", "[")
+    by_line = _is_json(first) or not one_value
+    file.seek(0)
+    for number, chunk in enumerate(file if by_line else [file.read()], 1):
         chunk = chunk.lstrip("\ufeff")  # files joined by `cat` keep their byte-order marks
         if not chunk.strip():
             continue
@@ -149,7 +140,5 @@ def _records(chunks: TextIO | list[str], path: Path, stats: RecordStats) -> Iter
                 ".txt to train on it as plain text"
             ) from error
         except (RecordError, RecursionError) as error:
-            location = (
-                f"line {number}" if not isinstance(chunks, list) else f"record {stats.seen + 1}"
-            )
+            location = f"line {number}" if by_line else f"record {stats.seen + 1}"
             raise InputError(f"{path}, {location}, cannot be trained on: {error}") from error

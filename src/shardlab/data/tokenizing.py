@@ -31,7 +31,7 @@ def tokenize_file(
 ) -> Iterator[TokenBlock]:
     """Yield the tokens of a file, or of the default text. `notify` is told what was used."""
     if file is None:
-        yield from text_blocks(text.split_document(iter([default_text()])), vocabulary)
+        yield from text_blocks(text.split_document([default_text()]), vocabulary)
     elif holds_tokens(Path(file)):
         for ids in read_tokens(Path(file), vocabulary.size, notify):
             yield TokenBlock(ids, np.flatnonzero(ids == vocabulary.end) + 1)

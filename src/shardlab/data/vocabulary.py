@@ -32,9 +32,9 @@ class Vocabulary:
     def tokenizer(self) -> Tokenizer | None:
         if self.folder is None:
             return None
-        return (
-            read_tokenizer(self.folder) if self.is_gpt2 else self.chat_tokenizer.backend_tokenizer
-        )
+        if self.is_gpt2:
+            return read_tokenizer(self.folder)
+        return self.chat_tokenizer.backend_tokenizer
 
     @cached_property
     def chat_tokenizer(self) -> Any:
@@ -65,9 +65,8 @@ class Vocabulary:
         """The token before each document, if the model's tokenizer adds one, as Llama's does."""
         if self.folder is None or self.is_gpt2:
             return []
-        return [
-            t for t in self.chat_tokenizer.encode("a")[:1] if t == self.chat_tokenizer.bos_token_id
-        ]
+        first = self.chat_tokenizer.encode("a")[:1]
+        return first if first == [self.chat_tokenizer.bos_token_id] else []
 
 
 @contextmanager

@@ -104,19 +104,15 @@ class Account:
             return 0.0
         constants, per_node = self.constants, ranks / nodes
         if kind in ("all_to_all", "gather", "scatter"):  # one direct message to each rank
-            inside, outside = (
-                (per_node - 1) / self._nvlink_rate,
-                (ranks - per_node) / self._network_rate(nodes),
-            )
+            inside = (per_node - 1) / self._nvlink_rate
+            outside = (ranks - per_node) / self._network_rate(nodes)
             hops = (ranks - 1) * constants.hop + (nodes > 1) * constants.network_hop
             return LATENCY + hops + nbytes / ranks * max(inside, outside)
 
         # Between nodes, NCCL runs a ring through the network card of each of the group's GPUs.
-        rate = (
-            self._nvlink_rate
-            if nodes == 1
-            else min(self._nvlink_rate, per_node * self._network_rate(nodes))
-        )
+        rate = self._nvlink_rate
+        if nodes > 1:
+            rate = min(rate, per_node * self._network_rate(nodes))
         sending = nbytes * (ranks - 1) / ranks / rate
         if kind in ("all_gather", "reduce_scatter"):  # once around the ring
             hops = (ranks - nodes) * constants.hop + (nodes - 1) * constants.network_hop

@@ -17,12 +17,8 @@ class MoE(nn.Module):
         ffn_size = config.n_inner or 4 * width
         self.top_k = config.num_experts_per_tok
         self.router = nn.Linear(width, experts, bias=False)
-        self.experts = nn.ParameterDict(
-            {
-                "up_weight": torch.empty(experts, ffn_size, width),
-                "down_weight": torch.empty(experts, width, ffn_size),
-            }
-        )
+        up, down = torch.empty(experts, ffn_size, width), torch.empty(experts, width, ffn_size)
+        self.experts = nn.ParameterDict({"up_weight": up, "down_weight": down})
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = x.flatten(0, -2)
@@ -30,12 +26,9 @@ class MoE(nn.Module):
         output = torch.zeros_like(tokens)
         for expert in chosen.unique():
             token_ids, choices = torch.where(chosen == expert)
-            hidden = F.gelu(
-                tokens[token_ids] @ self.experts["up_weight"][expert].T, approximate="tanh"
-            )
-            output[token_ids] += (
-                gates[token_ids, choices, None] * hidden @ self.experts["down_weight"][expert].T
-            )
+            up, down = self.experts["up_weight"][expert], self.experts["down_weight"][expert]
+            hidden = F.gelu(tokens[token_ids] @ up.T, approximate="tanh")
+            output[token_ids] += gates[token_ids, choices, None] * hidden @ down.T
         return output.view_as(x)
 
 

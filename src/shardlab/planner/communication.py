@@ -30,11 +30,6 @@ def collective(job: Job, kind: str, nbytes: float, ranks: int, stride: int) -> f
     return job.account.collective(kind, nbytes, ranks, _nodes(job, ranks, stride))
 
 
-def gather(job: Job, nbytes: float, ranks: int, stride: int) -> float:
-    """Return the time of an all-gather or a reduce-scatter."""
-    return collective(job, "all_gather", nbytes, ranks, stride)
-
-
 def send(job: Job, size: float, ranks: int, stride: int) -> float:
     """Return the time for each rank of a group to send to the next. The slowest link decides."""
     return job.account.message(size, same_node=_nodes(job, ranks, stride) == 1)

@@ -22,9 +22,13 @@ class Launch(NamedTuple):
 
 class Framework(NamedTuple):
     label: str  # its name, and the release that the flags are for
-    limitations: Callable[[Job, Layout], Iterator[str]]  # the reasons why it cannot run a layout
+    own_limitations: Callable[[Job, Layout], Iterator[str]]  # those that only this framework has
     launch: Callable[[Plan], Launch]
     pipelines_keep_gathered: bool = False  # under ZeRO-3, even if that was not requested
+
+    def limitations(self, job: Job, layout: Layout) -> list[str]:
+        """List the reasons why the framework cannot run this layout."""
+        return [*_common_limitations(job, layout), *self.own_limitations(job, layout)]
 
 
 def option(flag: str, *values: object) -> list[str]:
@@ -36,7 +40,7 @@ def microbatch_size(job: Job, layout: Layout) -> int:
     return job.batch // (layout.dp * (layout.microbatches or 1))
 
 
-def common_limitations(job: Job, layout: Layout) -> Iterator[str]:
+def _common_limitations(job: Job, layout: Layout) -> Iterator[str]:
     """Yield the reasons why neither torchtitan nor Megatron-LM can run this layout."""
     microbatches = layout.microbatches or 1
     if job.batch % (layout.dp * microbatches):

@@ -22,8 +22,7 @@ class Software(NamedTuple):
     scores: Literal["fused", "stored", "recomputed"] = "fused"
     dropout: bool = False  # count dropout masks even if the model's `Config` has no dropout
     overlaps_gradients: bool = True  # gradients are reduced during the last backward pass
-    # without sp, each tp rank sends only 1/tp of a stage's output
-    scatters_boundaries: bool = False
+    scatters_boundaries: bool = False  # without sp, each tp rank sends 1/tp of a stage's output
     # Selective recomputation: the backward pass recomputes the outputs of a block's two norms and
     # of its activation function. No matmul or communication is repeated.
     selective: bool = False

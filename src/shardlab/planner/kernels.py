@@ -236,9 +236,8 @@ def _moe(layer: LayerCosts, micro: Microbatch) -> None:
     _matmuls(layer, micro.tokens, config.width, config.experts, _matmul_itemsize(job), routed)
     owned, ffn_size = config.experts / micro.ep, counts.expert_width / micro.tp
     rows, times = micro.tokens * config.top_k / owned, routed * owned
-    _linear(
-        layer, micro, config.width, ffn_size, rows=rows, times=(counts.mlp_matrices - 1) * times
-    )
+    up_and_gate = counts.mlp_matrices - 1
+    _linear(layer, micro, config.width, ffn_size, rows=rows, times=up_and_gate * times)
     _linear(layer, micro, ffn_size, config.width, rows=rows, times=times)
     # Approximate: many small kernels sort, concatenate, unsort, weight and sum the tokens.
     layer.F.elementwise(10 * micro.routed_tokens, kernels=30 * routed)

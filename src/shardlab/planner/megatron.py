@@ -7,13 +7,7 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from shardlab.parallel.partition import even_balance
-from shardlab.planner.framework import (
-    Framework,
-    Launch,
-    common_limitations,
-    microbatch_size,
-    option,
-)
+from shardlab.planner.framework import Framework, Launch, microbatch_size, option
 from shardlab.planner.job import Job
 from shardlab.planner.prediction import Plan
 from shardlab.planner.workload import StageLayers, stage_layers
@@ -34,7 +28,6 @@ _PRECISIONS = {
 
 
 def limitations(job: Job, layout: Layout) -> Iterator[str]:
-    yield from common_limitations(job, layout)
     if layout.keep_gathered:
         yield "it has no flag for --keep-gathered: use --zero 1, which also reduces only once"
     if job.model.experts and layout.tp > 1:

@@ -101,10 +101,8 @@ def _short_schedule(job: Job, layout: Layout) -> tuple[Schedule, list[int], int]
 
 def estimate(job: Job, layout: Layout) -> Plan:
     """Predict the step time and peak memory of one layout, even if it does not fit in memory."""
-    if layout.ranks != job.cluster.gpus:
-        raise InputError(
-            f"pp × dp × cp × tp is {layout.ranks}: make it {job.cluster.gpus}, the GPUs"
-        )
+    if layout.ranks != (gpus := job.cluster.gpus):
+        raise InputError(f"pp × dp × cp × tp is {layout.ranks}: make it {gpus}, the GPUs")
     schedule, balance, m = _short_schedule(job, layout)
     work, stages = Workload(job, layout, m), stage_layers(balance)
     timed = {stage: timing.stage_time(work, stage) for stage in set(stages)}

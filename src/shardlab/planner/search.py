@@ -89,7 +89,7 @@ class _Evaluator:
         is_sharded_pipeline = layout.pp > 1 and layout.zero == 3
         if self.framework.pipelines_keep_gathered and is_sharded_pipeline:
             layout = replace(layout, keep_gathered=self.fixed.get("keep_gathered", True))
-        if limitations := list(self.framework.limitations(self.job, layout)):
+        if limitations := self.framework.limitations(self.job, layout):
             self.limitations = min(self.limitations or limitations, limitations, key=len)
             return None
         return layout

@@ -9,14 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from shardlab.planner import kernels
-from shardlab.planner.communication import (
-    across_replicas,
-    across_shards,
-    collective,
-    gather,
-    send,
-    stall,
-)
+from shardlab.planner.communication import across_replicas, across_shards, collective, send, stall
 from shardlab.planner.kernels import KernelCosts
 from shardlab.planner.workload import FP32, Microbatch, StageLayers, Workload
 
@@ -76,7 +69,7 @@ def _tensor_parallel(
     if not micro.sp:
         all_reduce = collective(job, "all_reduce", micro.activation, tp, 1)
         return _Waits(all_reduce, all_reduce, 1, 1)
-    half = gather(job, micro.activation, tp, 1)
+    half = collective(job, "all_gather", micro.activation, tp, 1)  # or a reduce-scatter
     backward = half + max(0, half - during_gather) + max(0, half - during_scatter)
     return _Waits(2 * half, backward, 2, 3)
 
@@ -218,9 +211,8 @@ def stage_time(work: Workload, stage: StageLayers) -> StageTime:
             unpacking = _copy_time(work, stage)
             data_forward = unpacking + gathers.exposed(f + unpacking)
             host_forward += gathers.calls * (account.posting + 2 * account.launch)
-            sending = sending._replace(
-                seconds=sending.seconds + gathers.seconds, calls=sending.calls + gathers.calls
-            )
+            seconds, calls = sending.seconds + gathers.seconds, sending.calls + gathers.calls
+            sending = sending._replace(seconds=seconds, calls=calls)
         data_back = unpacking + sending.exposed(i + w + unpacking)
         host_backward += sending.calls * account.posting
         f, i, data = f + data_forward, i + data_back, data_forward + data_back

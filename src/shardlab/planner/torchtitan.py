@@ -8,13 +8,7 @@ from collections.abc import Iterator
 from itertools import accumulate, pairwise
 
 from shardlab.parallel.partition import even_balance
-from shardlab.planner.framework import (
-    Framework,
-    Launch,
-    common_limitations,
-    microbatch_size,
-    option,
-)
+from shardlab.planner.framework import Framework, Launch, microbatch_size, option
 from shardlab.planner.job import Job
 from shardlab.planner.prediction import Plan
 from shardlab.train.layout import Layout
@@ -23,7 +17,6 @@ _SCHEDULES = {"1f1b": "1F1B", "interleaved": "Interleaved1F1B"}
 
 
 def limitations(job: Job, layout: Layout) -> Iterator[str]:
-    yield from common_limitations(job, layout)
     microbatches = layout.microbatches or 1
     if job.precision == "fp16":
         yield "it has no fp16: use --precision bf16 or fp32"

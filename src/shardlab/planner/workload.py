@@ -83,7 +83,7 @@ class Microbatch:
         elif job.model.mlp == "swiglu" and not job.software.fuses_kernels:
             in_mlp += self.ffn  # SiLU's output, for the multiplication
         saved = outside_regions * self.block_input + in_attention + in_mlp
-        # not sharded, even with sp
+        # The router's input is not sharded, even with sp.
         router_input = counts.moe_fraction * (self.activation - self.block_input)
         saved += router_input + 2 * self.routed_tokens  # the experts' inputs and outputs
         return saved

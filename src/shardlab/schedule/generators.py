@@ -7,7 +7,7 @@ and g the number of microbatches in a group.
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import count
+from itertools import count, pairwise
 
 from shardlab.errors import InputError
 from shardlab.schedule.actions import MAX_ACTIONS, Action, Schedule, Slot
@@ -30,24 +30,23 @@ def _alternate(
     return slots + [(action,) for action in backwards[len(steady) :]]
 
 
+def _one_stage(stage: int, m: int, warmup: int, overlap: bool = False) -> RankSchedule:
+    forwards, backwards = _all_microbatches(stage, "F", m), _all_microbatches(stage, "B", m)
+    return _alternate(forwards, backwards, warmup, overlap)
+
+
 def naive(rank: int, p: int, m: int) -> RankSchedule:
-    return _alternate(
-        _all_microbatches(rank, "F", m), _all_microbatches(rank, "B", m), 0, overlap=False
-    )
+    return _one_stage(rank, m, warmup=0)
 
 
 def gpipe(rank: int, p: int, m: int) -> RankSchedule:
-    return _alternate(
-        _all_microbatches(rank, "F", m), _all_microbatches(rank, "B", m), m, overlap=False
-    )
+    return _one_stage(rank, m, warmup=m)
 
 
 def one_f_one_b(rank: int, p: int, m: int, overlap: bool = False) -> RankSchedule:
     later = p - rank - 1
     warmup = 2 * later + 1 if overlap else later
-    return _alternate(
-        _all_microbatches(rank, "F", m), _all_microbatches(rank, "B", m), warmup, overlap
-    )
+    return _one_stage(rank, m, warmup, overlap)
 
 
 def microbatch_groups(p: int, m: int, g: int | None) -> list[range]:
@@ -57,7 +56,7 @@ def microbatch_groups(p: int, m: int, g: int | None) -> list[range]:
     groups = max(1, m // p)
     size, larger = divmod(m, groups)
     edges = [i * size + min(i, larger) for i in range(groups + 1)]
-    return [range(start, stop) for start, stop in zip(edges, edges[1:])]
+    return [range(start, stop) for start, stop in pairwise(edges)]
 
 
 def interleaved(
@@ -73,9 +72,7 @@ def interleaved(
 
 def looped_bfs(rank: int, p: int, m: int, v: int) -> RankSchedule:
     """Run all microbatches through one chunk before the next. Backward is in the reverse order."""
-    forwards = [
-        action for stage in range(rank, p * v, p) for action in _all_microbatches(stage, "F", m)
-    ]
+    forwards = [Action(stage, "F", i) for stage in range(rank, p * v, p) for i in range(m)]
     backwards = [Action(stage, "B", i) for stage, _, i in reversed(forwards)]
     return [(action,) for action in forwards + backwards]
 
@@ -215,8 +212,7 @@ def generate(
     if group is None or runs(group):
         return build(group)
     # Find the nearest group size that works. Each attempt is a simulation, so a large schedule
-    # tries only equal groups that fill the pipeline. One group of all the microbatches always
-    # works.
+    # tries only equal groups that fill the pipeline. One group of all microbatches always works.
     small = p * m * v < 10_000
     sizes = [g for g in range(1, m + 1) if small or (g >= p and m % g == 0) or g == m]
     nearest = next(filter(runs, sorted(sizes, key=lambda g: (abs(g - group), -g))))

@@ -53,15 +53,14 @@ def plan_messages(schedule: Schedule, costs: Costs | None = None) -> list[list[I
                     if target != rank:
                         timed_messages.append((end, Message(rank, target, needed_by)))
 
-    # Both ranks post a message in the last gap between their actions that is not after its send
-    # time.
+    # Each of the two ranks posts a message in its last gap between actions up to the send time.
     posts: list[list[list[Message]]] = [[[] for _ in range(len(row) + 1)] for row in schedule.rows]
     for time, message in sorted(timed_messages):
         for rank in message.source, message.target:
             posts[rank][bisect_right(ends[rank], time)].append(message)
     for rank, rank_posts in enumerate(posts):
         _post_receives_early(rank, rank_posts)
-    return [_turns(row, rank_posts) for row, rank_posts in zip(schedule.rows, posts)]
+    return [_instructions(row, rank_posts) for row, rank_posts in zip(schedule.rows, posts)]
 
 
 def _post_receives_early(rank: int, posts: list[list[Message]]) -> None:
@@ -74,7 +73,7 @@ def _post_receives_early(rank: int, posts: list[list[Message]]) -> None:
             before.append(current.pop(0))
 
 
-def _turns(row: tuple[Slot, ...], posts: list[list[Message]]) -> list[Instruction]:
+def _instructions(row: tuple[Slot, ...], posts: list[list[Message]]) -> list[Instruction]:
     position = {message.needed_by: n for n, message in enumerate((x for p in posts for x in p), 1)}
     instructions, waited = [], 0
     for slot, before in zip(row, posts):

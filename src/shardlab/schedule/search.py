@@ -8,12 +8,12 @@ from fractions import Fraction
 from itertools import pairwise, product
 
 from shardlab.errors import InputError
-from shardlab.schedule.actions import Action, Schedule
+from shardlab.schedule.actions import Action, Schedule, Slot
 from shardlab.schedule.costs import Costs
 from shardlab.schedule.generators import generate
-from shardlab.schedule.simulator import Simulation, simulate
+from shardlab.schedule.simulator import simulate
 
-MAX_SEARCH_ACTIONS = 20_000  # actions
+MAX_SEARCH_ACTIONS = 20_000
 _BASELINES = ("zb1p", "1f1b", "gpipe", "1f1b-overlap", "naive")
 
 
@@ -112,8 +112,9 @@ def _solve(
         model.add(makespan >= begins[last] + length[last])
     model.minimize(makespan)
     model.add_hint(makespan, int(first.makespan))
-    for action, time in _times(first).items():
-        model.add_hint(begins[action], int(time))
+    for rank in range(p):
+        for action, time in zip(start.actions(rank), first.starts[rank]):
+            model.add_hint(begins[action], int(time))
 
     solver = cp_model.CpSolver()
     solver.parameters.max_time_in_seconds = time_limit
@@ -123,14 +124,13 @@ def _solve(
     if status not in (cp_model.OPTIMAL, cp_model.FEASIBLE):
         return start, False, max(first.busy) / scale
 
-    def sort_key(action: Action) -> tuple[int, int, int, int]:
+    def sort_key(slot: Slot) -> tuple[int, int, int, int]:
+        (action,) = slot
         # Actions of zero duration can start together. This order respects their dependencies.
         begin = solver.value(begins[action])
         return begin, length[action], action.microbatch, "FIW".index(action.kind)
 
-    rows = tuple(
-        tuple((a,) for a in sorted(start.actions(rank), key=sort_key)) for rank in range(p)
-    )
+    rows = tuple(tuple(sorted(row, key=sort_key)) for row in start.rows)
     proved = exact and status == cp_model.OPTIMAL
     return Schedule(rows, "search"), proved, solver.best_objective_bound / scale
 
@@ -147,8 +147,3 @@ def _precedences(p: int, m: int, limit: int) -> Iterator[tuple[Action, Action]]:
             yield from ((Action(stage, kind, i), Action(stage, kind, i + 1)) for kind in "FIW")
         if i + limit < m:  # the memory limit: a later F must wait for this W
             yield Action(stage, "W", i), Action(stage, "F", i + limit)
-
-
-def _times(result: Simulation) -> dict[Action, float]:
-    rows = zip(result.schedule.rows, result.starts)
-    return {slot[0]: time for row, starts in rows for slot, time in zip(row, starts)}

@@ -27,9 +27,8 @@ def draw_buckets(axes: Axes, buckets: int, transfer_ms: float, latency_ms: float
     end, gap = times[-1][1], 0.6 if buckets < 64 else 0
     filling = [(BACKWARD_MS * i / buckets, BACKWARD_MS / buckets) for i in range(buckets)]
     axes.broken_barh(filling, (0.6, 0.8), fc=style.BACKWARD, ec="white", lw=gap)
-    axes.broken_barh(
-        [(a, b - a) for a, b in times], (-0.4, 0.8), fc=style.COMMUNICATION, ec="white", lw=gap
-    )
+    sending = [(start, stop - start) for start, stop in times]
+    axes.broken_barh(sending, (-0.4, 0.8), fc=style.COMMUNICATION, ec="white", lw=gap)
     axes.axvspan(BACKWARD_MS, end, color=style.IDLE, zorder=0)
     axes.set_yticks([1, 0], ["backward", "all-reduce"])
     axes.set_title(f"{buckets} bucket{'s' * (buckets > 1)}: {end - BACKWARD_MS:.1f} ms of waiting")

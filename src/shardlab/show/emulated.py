@@ -1,5 +1,6 @@
 """The timeline of an emulated run: each role's GPU, and below it the role's communication."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -69,9 +70,7 @@ def timeline(trace: Trace, title: str = "") -> Picture:
         axes = figure.subplots()
         for lane, rank in enumerate(roles):
             top = lane - _GPU_HEIGHT / 2
-            spans = [
-                span for span in innermost(trace.spans[rank]) if not span.name.startswith("step")
-            ]
+            spans = [s for s in innermost(trace.spans[rank]) if not s.name.startswith("step")]
             by_color: dict[str, list[tuple[float, float]]] = {_COMPUTING: [(first, last)]}
             by_color["white"] = [(span.start, span.end) for span in spans]
             for span in spans:
@@ -97,18 +96,16 @@ def timeline(trace: Trace, title: str = "") -> Picture:
             for rank, same_role in roles.items()
         ]
         bottom = len(roles) - 0.65 + _TRACK_HEIGHT * len(legend)
-        every = -(-len(roles) // _MAX_LABELS)
+        every = math.ceil(len(roles) / _MAX_LABELS)
         axes.set_yticks(range(0, len(roles), every), labels[::every])
         axes.set(xlim=(0, length), ylim=(bottom, -0.4), title=title)
         axes.set_xlabel(f"emulated time ({unit_name}) on {cluster}, not measured")
-        handles: list[Any] = [Patch(color=color, label=kind) for kind, color in span_colors.items()]
-        handles.append(
-            Patch(color=_COMPUTING, label="other computing" if span_colors else "computing")
-        )
-        handles.append(
-            Patch(facecolor=style.IDLE, edgecolor=style.GUIDE, label="waiting for ranks")
-        )
-        handles.append(Patch(color=_FOR_HOST, label="waiting for the host"))
+        handles: list[Any] = [
+            *(Patch(color=color, label=kind) for kind, color in span_colors.items()),
+            Patch(color=_COMPUTING, label="other computing" if span_colors else "computing"),
+            Patch(facecolor=style.IDLE, edgecolor=style.GUIDE, label="waiting for ranks"),
+            Patch(color=_FOR_HOST, label="waiting for the host"),
+        ]
         for text, color in zip(legend.values(), _TRACK_COLORS):
             handles += axes.plot([], [], color=color, lw=3, label=text)
         figure.legend(handles=handles, loc="outside lower center", ncols=3, fontsize=9)

@@ -18,9 +18,7 @@ def draw_bits(axes: Axes, y: float, spec: Format) -> None:
     left = 0
     for color, bits in zip(FIELDS.values(), (1, spec.exponent, spec.mantissa)):
         cells = [(left + bit, 1) for bit in range(bits)]
-        axes.broken_barh(
-            cells, (y - 0.35, 0.7), facecolor=style.tint(color, 0.7), edgecolor="white"
-        )
+        axes.broken_barh(cells, (y - 0.35, 0.7), fc=style.tint(color, 0.7), ec="white")
         left += bits
 
 
@@ -34,18 +32,12 @@ def format_plot(name: str = "FP16", power_of_ten: float = -5.0) -> Picture:
     with drawing(8, 3.2) as figure:
         bits, axes = figure.subplots(2, 1, height_ratios=[1, 8])
         draw_bits(bits, 0, spec)
-        bits.set(
-            xlim=(0, 32),
-            title=f"{name}: 1 sign, {spec.exponent} exponent and {spec.mantissa} mantissa bits",
-        )
+        title = f"{name}: 1 sign, {spec.exponent} exponent and {spec.mantissa} mantissa bits"
+        bits.set(xlim=(0, 32), title=title)
         bits.axis("off")
         regions = {
             "rounds to zero": (1e-10, spec.smallest / 2, style.PALETTE[3]),
-            "subnormal": (
-                spec.smallest / 2,
-                spec.smallest_normal,
-                style.PALETTE[2],
-            ),
+            "subnormal": (spec.smallest / 2, spec.smallest_normal, style.PALETTE[2]),
             "too large": (spec.largest, 1e6, style.ERROR),
         }
         for label, (low, high, color) in regions.items():
@@ -54,9 +46,8 @@ def format_plot(name: str = "FP16", power_of_ten: float = -5.0) -> Picture:
         axes.loglog(sizes, errors, ".", color=style.PALETTE[0], markersize=1)
         error = abs(rounded / value - 1) if math.isfinite(rounded) else 1
         axes.plot(value, max(error, 1e-9), "o", color=style.INK, label=outcome, clip_on=False)
-        axes.set(
-            xlim=(1e-10, 1e6), ylim=(1e-9, 3), xlabel="size of the number", ylabel="relative error"
-        )
+        axes.set(xlim=(1e-10, 1e6), xlabel="size of the number")
+        axes.set(ylim=(1e-9, 3), ylabel="relative error")
         figure.legend(loc="outside lower center", ncols=4, fontsize=9)
     return Picture(figure, f"The error of rounding to {name} at each size; {outcome}.")
 

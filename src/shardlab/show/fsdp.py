@@ -28,10 +28,8 @@ def overlap_plot(network: float = 50, tflops: int = 600, microbatches: int = 4) 
         axes.axvline(needed, color=GUIDE, linestyle=":", label=f"R/β = {needed:,.0f} tokens")
         axes.set_xscale("log", base=2)
         axes.set_xticks(ticks := 2 ** np.arange(7, 17), [f"{tick:,}" for tick in ticks])
-        axes.set(
-            xlim=(tokens[0], tokens[-1]), ylim=(0, 104), ylabel="% of the step spent computing"
-        )
-        axes.set_xlabel("tokens per microbatch on one rank")
+        axes.set(xlim=(tokens[0], tokens[-1]), xlabel="tokens per microbatch on one rank")
+        axes.set(ylim=(0, 104), ylabel="% of the step spent computing")
         axes.set_title(f"By formula, with m = {m} and a network of {network:g} GB/s per node")
         figure.legend(loc="outside lower center", ncols=2)
     return Picture(figure, f"FSDP overlaps fully above {needed:,.0f} tokens per microbatch.")

@@ -16,11 +16,8 @@ def goodput_plot(gpus: int = 16384, save: int = 60, restart: int = 600) -> Pictu
         axes = figure.subplots()
         for count, line in (gpus, "-"), (gpus // 8, "--"):
             between_failures = 3600 * GPU_HOURS / count
-            percent = (
-                100
-                * seconds
-                / ((between_failures + restart) * np.expm1((seconds + save) / between_failures))
-            )
+            elapsed = (between_failures + restart) * np.expm1((seconds + save) / between_failures)
+            percent = 100 * seconds / elapsed
             best = seconds[percent.argmax()] / 60
             peaks.append(f"{count:,} GPUs: {percent.max():.0f}% at {best:.0f} min")
             (curve,) = axes.plot(seconds / 60, percent, line, label=peaks[-1])

@@ -26,9 +26,8 @@ def document_work(documents: int = 4, ranks: int = 4, seed: int = 0) -> Picture:
         mask, bars = figure.subplots(1, 2)
         shades = ListedColormap([NEUTRAL, *colors])
         mask.imshow(visible * (holder[:, None] + 1), shades, vmax=ranks, interpolation="nearest")
-        mask.set(
-            xlabel="key index", ylabel="query index", title="Visible scores, by the query's rank"
-        )
+        mask.set(xlabel="key index", ylabel="query index")
+        mask.set_title("Visible scores, by the query's rank")
         bars.bar([str(rank) for rank in range(ranks)], work, color=colors)
         bars.axhline(work.mean(), color=GUIDE, linestyle="--", linewidth=1)
         bars.set(xlabel="rank", ylabel="scores, as % of one long document", ylim=(0, 105))

@@ -16,13 +16,8 @@ from shardlab.show.widgets import explorer, powers_of_two
 # Shades of one color for the four kinds of communication: tensor, context, expert and data.
 _COMMUNICATION = ("#2E1A47", style.tint(style.COMMUNICATION, 0.4), "#A020F0", style.COMMUNICATION)
 _TIME_COLORS = (style.COMPUTE, style.FORWARD, *_COMMUNICATION, style.IDLE, style.OPTIMIZER)
-_MEMORY_COLORS = (
-    style.WEIGHTS,
-    style.GRADIENTS,
-    style.OPTIMIZER,
-    style.ACTIVATIONS,
-    style.PALETTE[5],
-)
+_MODEL_STATE = (style.WEIGHTS, style.GRADIENTS, style.OPTIMIZER)
+_MEMORY_COLORS = (*_MODEL_STATE, style.ACTIVATIONS, style.PALETTE[5])
 
 
 def _label(plan: Plan) -> str:
@@ -85,9 +80,8 @@ def best_plans(
     cluster = Cluster.of(gpu, gpus, network=network_GBps)
     precision = "bf16" if cluster.has_bf16 else "fp16"
     plans, cut = rank_layouts(Job(MODELS[model], cluster, batch, seq, precision))
-    return plot_plans(
-        plans, "the search was cut short, so a better layout may exist" if cut else ""
-    )
+    warning = "the search was cut short, so a better layout may exist" if cut else ""
+    return plot_plans(plans, warning)
 
 
 def plan_explorer() -> ipywidgets.VBox:

@@ -85,9 +85,8 @@ def side_by_side(
         scale = p / schedule.stages
         panels.append(_Panel(name, simulate(schedule, rank_costs.scaled(scale)), scale))
     horizon = max(panel.result.makespan for panel in panels)
-    return _stack(
-        [one._replace(close_up=_close_up(one.result, horizon, close_up)) for one in panels]
-    )
+    panels = [one._replace(close_up=_close_up(one.result, horizon, close_up)) for one in panels]
+    return _stack(panels)
 
 
 def schedule_explorer(*names: str, p: int = 4, m: int = 8) -> ipywidgets.VBox:
@@ -249,9 +248,8 @@ def _stack(panels: Sequence[_Panel]) -> Picture:
                 alts[-1] += f", with a {title}"
             elif panel is not panels[-1] and len(heights) == len(panels):
                 axes.set_xticks([])
-        _footer(
-            figure, schedules, any(len(stages) > 1 for s in schedules for stages in s.placement)
-        )
+        chunks = any(len(stages) > 1 for schedule in schedules for stages in schedule.placement)
+        _footer(figure, schedules, chunks)
     return Picture(figure, "Simulated timeline, a row for each rank. " + "; ".join(alts))
 
 
@@ -263,9 +261,8 @@ def _deadlock_picture(deadlock: Deadlock) -> Picture:
         draw_rows(axes, result, 2.2 * done)
         axes.set_title(f"{result.schedule.name}: deadlock", parse_math=False)
         for rank, slot, needs, holder in deadlock.cycle:
-            text = (
-                f"{format_slot(slot).removesuffix('OVERLAP_F_B')} needs {needs} from rank {holder}"
-            )
+            blocked = format_slot(slot).removesuffix("OVERLAP_F_B")
+            text = f"{blocked} needs {needs} from rank {holder}"
             axes.text(1.35 * done, rank, text, va="center", color=ERROR)
             arrow = {"arrowstyle": "-|>", "color": ERROR, "connectionstyle": "arc3,rad=0.5"}
             ends = (1.18 * done, holder + 0.3 * (holder == rank)), (1.18 * done, rank)

@@ -16,12 +16,6 @@ _HIDDEN_SIZES = [12288, 768, 2048, 4096, 8192, 20480]
 _PER_NODE, _NVLINK, _NIC = 8, 300, 25  # A100s in a node, and the GB/s of their two kinds of link
 
 
-def _hidden_sizes() -> ipywidgets.Dropdown:
-    return ipywidgets.Dropdown(
-        options=_HIDDEN_SIZES, description="hidden size", style={"description_width": "8.5em"}
-    )
-
-
 def ring_rate(ranks: int, nics: int) -> float:
     """Return the GB/s of a ring all-reduce on nodes with 8 A100s and `nics` network cards.
 
@@ -30,13 +24,13 @@ def ring_rate(ranks: int, nics: int) -> float:
     return _NVLINK if ranks <= _PER_NODE else min(_NVLINK, nics * _NIC)
 
 
-def tensor_cost(width: int = 12288, tflops: int = 220) -> Picture:
+def tensor_cost(hidden_size: int = 12288, tflops: int = 220) -> Picture:
     """How a block's time in 16 bits divides into matmuls and all-reduces, on two kinds of node."""
     sizes = np.array([1, 2, 4, 8, 16, 32])
     labels = [str(size) for size in sizes]
-    flops = 6 * 12 * width**2  # a token's, forward and backward through a block's 12h² weights
+    flops = 6 * 12 * hidden_size**2  # per token, forward and backward through 12h² weights
     compute = flops / sizes / (tflops * 1e12)  # seconds per token
-    all_reduce = 2 * (sizes - 1) / sizes * 2 * width  # bytes per token, at 2 bytes per number
+    all_reduce = 2 * (sizes - 1) / sizes * 2 * hidden_size  # bytes per token, at 2 per number
     sent = 4 * all_reduce  # two going forward, and two going back
     nodes, on_two_nodes = {8: "8 NICs per node", 1: "1 NIC per node"}, []
     with drawing(8, 3.5) as figure:
@@ -61,14 +55,14 @@ def tensor_cost(width: int = 12288, tflops: int = 220) -> Picture:
 
 def tensor_cost_explorer() -> ipywidgets.VBox:
     """Explore the time of a block's matmuls against that of its all-reduces."""
-    return explorer(tensor_cost, width=_hidden_sizes(), tflops=(220, 20, 800, 20))
+    return explorer(tensor_cost, hidden_size=_HIDDEN_SIZES, tflops=(220, 20, 800, 20))
 
 
 def activation_memory(
-    ranks: int = 8, sequence: int = 2048, width: int = 12288, stored_scores: bool = True
+    ranks: int = 8, sequence: int = 2048, hidden_size: int = 12288, stored_scores: bool = True
 ) -> Picture:
     """What a block saves for one sequence by Korthikanti et al.'s count, with heads of 128."""
-    unit = sequence * width / 1e6
+    unit = sequence * hidden_size / 1e6
     scores = 5 * sequence / 128 if stored_scores else 0  # 5as/h, where h/a is 128
     parts = {
         "outside the regions": (PALETTE[1], np.array([10, 10, 10 / ranks])),
@@ -94,7 +88,7 @@ def activation_memory_explorer() -> ipywidgets.VBox:
         activation_memory,
         ranks=[8, 1, 2, 4, 16],
         sequence=(2048, 512, 16384, 512),
-        width=_hidden_sizes(),
+        hidden_size=_HIDDEN_SIZES,
         stored_scores=True,
     )
 
@@ -164,12 +158,11 @@ def expert_load(skew: float = 0.8, capacity: float = 1.25) -> Picture:
     weights = np.arange(1.0, 17) ** -skew
     loads, limit = 4096 * weights / weights.sum(), math.ceil(capacity * 4096 / 16)
     kept = loads.clip(max=limit)
+    excess = loads - kept
     with drawing(7.5, 3) as figure:
         axes = figure.subplots()
         axes.bar(range(16), kept, color=style.ACTIVATIONS, label="kept")
-        axes.bar(
-            range(16), loads - kept, bottom=kept, color=style.ERROR, hatch="//", label="dropped"
-        )
+        axes.bar(range(16), excess, bottom=kept, color=style.ERROR, hatch="//", label="dropped")
         axes.axhline(limit, color=GUIDE, linestyle="--", linewidth=1, label="capacity")
         axes.set(xlabel="expert, busiest first", ylabel="assignments", xticks=range(16))
         dropped, empty = max(0, 1 - kept.sum() / 4096), 1 - kept.sum() / (16 * limit)
@@ -177,9 +170,8 @@ def expert_load(skew: float = 0.8, capacity: float = 1.25) -> Picture:
             f"{dropped:.0%} of assignments are dropped; {empty:.0%} of the capacity is unused"
         )
         axes.legend()
-    return Picture(
-        figure, f"Assignments per expert against the capacity: {dropped:.0%} are dropped."
-    )
+    alt = f"Assignments per expert against the capacity: {dropped:.0%} are dropped."
+    return Picture(figure, alt)
 
 
 def expert_load_explorer() -> ipywidgets.VBox:

@@ -22,9 +22,8 @@ def newton_schulz_map(rounds: int = 5) -> Picture:
         axes.set_xlabel("a singular value, after the matrix is divided by its norm")
         axes.set_title(f"After iteration {rounds} (the pale lines are the earlier iterations)")
     least = before[np.argmax(after > _NEAR_ONE)]
-    return Picture(
-        figure, f"After iteration {rounds}, singular values from {least:.1g} up are near 1."
-    )
+    alt = f"After iteration {rounds}, singular values from {least:.1g} up are near 1."
+    return Picture(figure, alt)
 
 
 def newton_schulz_explorer() -> ipywidgets.VBox:

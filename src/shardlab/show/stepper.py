@@ -9,22 +9,13 @@ import torch
 import torch.distributed as dist
 
 from shardlab.schedule import Action, Costs, Schedule, simulate
-from shardlab.show.style import (
-    ACTIVATIONS,
-    BACKWARD,
-    COMMUNICATION,
-    FORWARD,
-    GUIDE,
-    IDLE,
-    INK,
-    Picture,
-    drawing,
-    tint,
-)
+from shardlab.show import style
+from shardlab.show.style import Picture, drawing, tint
 from shardlab.show.widgets import explorer
 
 _TIME = {"forward_step": 1, "backward_step": 2}
-_PASS_COLORS = {"forward_step": FORWARD, "backward_step": BACKWARD}
+_PASS_COLORS = {"forward_step": style.FORWARD, "backward_step": style.BACKWARD}
+_SAVED_COLOR = tint(style.ACTIVATIONS)
 
 
 class MegatronCall(NamedTuple):
@@ -88,10 +79,8 @@ def snapshots(programs: list[list[MegatronCall]]) -> list[Snapshot]:
                 states.append("computing" if call else "finished")
             else:
                 # Both ends have arrived when this rank and one other post the same messages.
-                is_matched = (
-                    sum(bool(other and other.messages == call.messages) for other in now) == 2
-                )
-                states.append("exchanging" if is_matched else "blocked")
+                arrived = [other for other in now if other and other.messages == call.messages]
+                states.append("exchanging" if len(arrived) == 2 else "blocked")
         result.append(Snapshot(time, list(positions), states))
         ends = {
             rank: since[rank] + _TIME[call.name] if states[rank] == "computing" else time
@@ -120,16 +109,15 @@ def snapshot_picture(step: int, p: int = 2, m: int = 3) -> Picture:
             axes.set(xlim=(0, 1), ylim=(lines + 1, -0.6), title=f"rank {rank}: {state}")
             axes.axis("off")
             for line, call in enumerate(own):
-                color = GUIDE if line < at else INK
+                color = style.GUIDE if line < at else style.INK
                 axes.text(0.02, line, str(call), va="center", family="monospace", color=color)
             if at < len(own):
-                busy = tint(_PASS_COLORS.get(own[at].name, COMMUNICATION))
-                fill = IDLE if state == "blocked" else busy
+                busy = tint(_PASS_COLORS.get(own[at].name, style.COMMUNICATION))
+                fill = style.IDLE if state == "blocked" else busy
                 axes.axhspan(at - 0.5, at + 0.5, color=fill, linewidth=0)
-            axes.text(0.02, lines + 0.4, held, va="center", backgroundcolor=tint(ACTIVATIONS))
-            alts.append(
-                f"Rank {rank} is {state}{f' at {own[at]}' if at < len(own) else ''}; {held}"
-            )
+            axes.text(0.02, lines + 0.4, held, va="center", backgroundcolor=_SAVED_COLOR)
+            where = f" at {own[at]}" if at < len(own) else ""
+            alts.append(f"Rank {rank} is {state}{where}; {held}")
     return Picture(figure, f"Step {step} of 1F1B. {'. '.join(alts)}.")
 
 

@@ -72,11 +72,10 @@ def _record(program: Callable[..., Iterable[tuple[str, RankState]]], *args: Any)
 def _transfer(call: Call) -> Transfer:
     size = f"{call.numel:,} element{'s' * (call.numel != 1)}"
     if call.kind == "send" and call.peer is not None:
-        return Transfer(size, (call.rank, call.peer), True)
+        return Transfer(size, (call.rank, call.peer), is_message=True)
     name = call.kind.replace("_", "-")
-    return Transfer(
-        name if call.splits or not call.numel else f"{name}, {size}", call.members, False
-    )
+    label = name if call.splits or not call.numel else f"{name}, {size}"
+    return Transfer(label, call.members, is_message=False)
 
 
 def _transfers(trace: Trace, number: int) -> list[Transfer]:

@@ -94,8 +94,9 @@ def _number(value: float) -> str:
     return "·" if value != value else f"{value + 0:.0f}" if value % 1 == 0 else f"{value:.3g}"
 
 
-def _item(name: str, value: list[Any], before: list[Any], color: str) -> tuple[str, int, list[Any]]:
+def _item(name: str, value: list[Any], before: list[Any], colors: Mapping[str, str]) -> tuple:
     """Return the name, the number of columns (0 for labels), and (text, color, is new) per box."""
+    color = style.tint(colors.get(name, style.NEUTRAL))
     if not (value and isinstance(value[0], list)):
         return name, 0, [(text, _color_of_label(text, color), text not in before) for text in value]
     is_comparable = [isinstance(row, list) and len(row) for row in before] == [*map(len, value)]
@@ -126,12 +127,7 @@ def render(steps: Sequence[Any], colors: Mapping[str, str]) -> str:
     shown = []
     for step, previous in zip(steps, [steps[0], *steps]):
         ranks = [
-            [
-                _item(
-                    name, value, before.get(name, []), style.tint(colors.get(name, style.NEUTRAL))
-                )
-                for name, value in held.items()
-            ]
+            [_item(name, value, before.get(name, []), colors) for name, value in held.items()]
             for held, before in zip(step.held, previous.held)
         ]
         lanes = _lanes(step.transfers, len(ranks))

@@ -62,10 +62,8 @@ class _Lanes:
         """A line under a collective, or an arrow for a message: red if it was never answered."""
         axes, start, partner = self.axes, self.ms(call.start), call.partner
         if not call.is_message:
-            y = call.rank + 0.36
-            axes.plot(
-                [start, self.ms(call.end)], [y, y], "|-", color=style.COMMUNICATION, lw=1, ms=4
-            )
+            end, y = self.ms(call.end), call.rank + 0.36
+            axes.plot([start, end], [y, y], "|-", color=style.COMMUNICATION, lw=1, ms=4)
         elif _is_stuck(call) and partner is None and call.peer is not None:
             x = self.length * (0.8 + 0.18 * call.rank / self.ranks)
             _arrow(axes, (x, call.rank), (x, call.peer), style.ERROR)
@@ -107,19 +105,14 @@ def timeline(trace: Trace | None, title: str = "") -> Picture:
             lanes.communication(call)
         axes.set_yticks(range(ranks), [f"rank {rank}" for rank in range(ranks)])
         axes.set(xlim=(-0.01 * length, 1.01 * length), ylim=(ranks - 0.4, -0.5))
-        note = (
-            f"; only each rank's first {MAX_DRAWN} calls and spans are drawn"
-            if is_truncated
-            else ""
-        )
-        axes.set(xlabel=f"measured time (ms){note}", title=title)
+        note = f"; only each rank's first {MAX_DRAWN} calls and spans are drawn"
+        axes.set(xlabel=f"measured time (ms){note if is_truncated else ''}", title=title)
         handles: list[Any] = [Patch(facecolor=style.IDLE, edgecolor=style.GUIDE, label="waiting")]
         if stuck:
             handles.append(Patch(color=style.tint(style.ERROR, 0.6), label="waiting forever"))
         if any(not call.is_message for call in chain(*calls)):
-            handles += axes.plot(
-                [], [], "|-", color=style.COMMUNICATION, lw=1, label="collective in flight"
-            )
+            label = "collective in flight"
+            handles += axes.plot([], [], "|-", color=style.COMMUNICATION, lw=1, label=label)
         figure.legend(handles=handles, loc="outside upper right", ncols=3, fontsize=9)
     who = "1 rank waits" if len(stuck) == 1 else f"{len(stuck)} ranks wait"
     ending = f"; {who} forever" if stuck else ""
@@ -149,32 +142,23 @@ def format_amount(trace: Trace, number: float) -> str:
     return two_digits(number) if trace.emulated else f"{number:,.1f}"
 
 
-def time_label(trace: Trace) -> str:
-    return (
-        f"emulated time (ms) on {trace.emulated.cluster}"
-        if trace.emulated
-        else "measured time (ms)"
-    )
-
-
 def memory_plot(trace: Trace, title: str = "") -> Picture:
     """Plot the bytes of each rank's live tensors over time."""
     first = first_sample(trace)
     unit, name = memory_unit(max(trace.peak_memory))
+    xlabel, what = "measured time (ms)", "Live tensor memory"
+    if trace.emulated:
+        xlabel = f"emulated time (ms) on {trace.emulated.cluster}"
+        what = "Emulated live tensor memory"
     with drawing(8, 3) as figure:
         axes = figure.subplots()
         for number, rank in enumerate(trace.roles):
             points, color = trace.memory[rank], style.rank_color(number)
             times, live = [1e3 * (t - first) for t, _ in points], [n / unit for _, n in points]
-            label = (
-                f"rank {rank}, peak {format_amount(trace, trace.peak_memory[rank] / unit)} {name}"
-            )
+            peak = format_amount(trace, trace.peak_memory[rank] / unit)
+            label = f"rank {rank}, peak {peak} {name}"
             axes.step(times, live, where="post", color=color, lw=1.2, label=label)
-        axes.set(xlabel=time_label(trace), ylabel=f"live tensors ({name})", title=title)
-        axes.set_ylim(bottom=0)
+        axes.set(xlabel=xlabel, ylabel=f"live tensors ({name})", ylim=(0, None), title=title)
         figure.legend(loc="outside right upper", fontsize=9)
-    peak = f"{format_amount(trace, max(trace.peak_memory) / unit)} {name}"
-    live_tensor = "Emulated live tensor" if trace.emulated else "Live tensor"
-    return Picture(
-        figure, f"{live_tensor} memory of each rank over time; the highest peak is {peak}"
-    )
+    highest = format_amount(trace, max(trace.peak_memory) / unit)
+    return Picture(figure, f"{what} of each rank over time; the highest peak is {highest} {name}")

@@ -19,9 +19,8 @@ def loss_plot(
         for number, (label, losses) in enumerate(curves.items()):
             width = 1.2 + 1.2 * (len(curves) - 1 - number)
             marker = "o" if len(losses) == 1 else None
-            axes.plot(
-                range(1, len(losses) + 1), losses, label=label, linewidth=width, marker=marker
-            )
+            steps = range(1, len(losses) + 1)
+            axes.plot(steps, losses, label=label, linewidth=width, marker=marker)
         if evaluated:
             axes.plot(list(evaluated), list(evaluated.values()), "s--", label="evaluation")
         axes.set(xlabel="step", ylabel="loss (nats per token)")

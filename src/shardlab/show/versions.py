@@ -1,6 +1,7 @@
 """The version of the weights that each action uses, in a pipeline that is never flushed."""
 
 from collections.abc import Callable
+from itertools import chain
 
 from matplotlib.patches import Patch
 
@@ -17,9 +18,7 @@ def _stashed_versions(
     slots = zip(result.schedule.rows[rank], result.ends[rank])
     backwards = sum(slot[0].kind == "B" and end <= time for slot, end in slots)
     newest = backwards // m
-    return sorted(
-        {newest, *(version_used for version_used in versions[backwards:] if version_used <= newest)}
-    )
+    return sorted({newest, *(used for used in versions[backwards:] if used <= newest)})
 
 
 def version_timeline(
@@ -36,14 +35,12 @@ def version_timeline(
     """
     result = simulate(generate("1f1b", ranks, microbatches))
     versions = [[version(i, rank) for i in range(microbatches)] for rank in range(ranks)]
-    for version_used in (version_used for row in versions for version_used in row):
-        if not isinstance(version_used, int) or not 0 <= version_used <= microbatches:
-            raise InputError(
-                f"a version is a count of updates, such as 0 or 1, not {version_used!r:.40}"
-            )
+    for used in chain(*versions):
+        if not isinstance(used, int) or not 0 <= used <= microbatches:
+            raise InputError(f"a version is a count of updates, such as 0 or 1, not {used!r:.40}")
 
-    def color(version_used: int) -> str:
-        return tint(PALETTE[version_used % len(PALETTE)], 0.55)
+    def color(used: int) -> str:
+        return tint(PALETTE[used % len(PALETTE)], 0.55)
 
     def paint(action: Action) -> str:
         return color(versions[action.stage][action.microbatch])
@@ -51,13 +48,10 @@ def version_timeline(
     with drawing(WIDTH, 0.32 * ranks + 1.25) as figure:
         axes = figure.subplots()
         draw_rows(axes, result, result.makespan, until, paint, letters=True)
-        axes.set(
-            title=title, xlabel="simulated time (F forward, B backward; numbers are microbatches)"
-        )
-        shown = sorted({version_used for row in versions for version_used in row})[: len(PALETTE)]
-        keys = [
-            Patch(fc=color(version_used), label=f"version {version_used}") for version_used in shown
-        ]
+        axes.set_title(title)
+        axes.set_xlabel("simulated time (F forward, B backward; numbers are microbatches)")
+        shown = sorted(set(chain(*versions)))[: len(PALETTE)]
+        keys = [Patch(fc=color(used), label=f"version {used}") for used in shown]
         figure.legend(handles=keys, loc="outside lower center", ncols=8, fontsize=8, handlelength=1)
         if until is not None:
             side = axes.get_yaxis_transform()

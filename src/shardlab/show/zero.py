@@ -38,12 +38,8 @@ def stage_plot(billions: float = 7.5, ranks: int = 64, bytes_each: str = "2 + 2 
 def zero_explorer() -> ipywidgets.VBox:
     """Explore the memory for model state under each ZeRO stage."""
     ranks = powers_of_two("ranks", 64, 1, 4096)
-    return explorer(
-        stage_plot,
-        billions=(7.5, 0.5, 100, 0.5),
-        ranks=ranks,
-        bytes_each=list(_BYTES_PER_PARAMETER),
-    )
+    sizes = list(_BYTES_PER_PARAMETER)
+    return explorer(stage_plot, billions=(7.5, 0.5, 100, 0.5), ranks=ranks, bytes_each=sizes)
 
 
 def memory_panels(traces: Mapping[str, Trace]) -> Picture:
@@ -68,12 +64,11 @@ def memory_panels(traces: Mapping[str, Trace]) -> Picture:
                 axes.step(times, live, where="post", lw=0.9, color=color, label=f"rank {rank}")
             axes.set_title(f"{title}\npeak {peaks[title]}")
             axes.set_xlabel("emulated time (ms)" if trace.emulated else "time (ms)")
-        how = dict.fromkeys("emulated" if t.emulated else "measured" for t in traces.values())
-        panels[0].set(ylabel=f"live tensors ({name}), {' or '.join(how)}", ylim=(0, None))
+        kinds = ["emulated" if trace.emulated else "measured" for trace in traces.values()]
+        how = " or ".join(dict.fromkeys(kinds))
+        panels[0].set(ylabel=f"live tensors ({name}), {how}", ylim=(0, None))
         handles, labels = panels[0].get_legend_handles_labels()
         keys = dict(zip(labels, handles))  # each label once
         figure.legend(keys.values(), keys, loc="outside lower center", ncols=6)
     each = ", ".join(f"{title} {peak}" for title, peak in peaks.items())
-    return Picture(
-        figure, f"Each rank's memory through a step, {' or '.join(how)}. The peaks are: {each}."
-    )
+    return Picture(figure, f"Each rank's memory through a step, {how}. The peaks are: {each}.")

@@ -80,15 +80,13 @@ def _local_shards(trainer: Trainer) -> list[_Shard]:
     for name, master in trainer.optimizer.masters.items():
         name, state = trainer.canonical[name], trainer.optimizer.optimizer.state[master]
         moments = _MUON if name in trainer.muon_matrices else _ADAM
-        tensors = {name: master.detach()} | {
-            f"{key}.{name}": state[m] for m, key in moments.items()
-        }
+        tensors = {name: master.detach()}
+        tensors |= {f"{prefix}.{name}": state[moment] for moment, prefix in moments.items()}
         for rows, offset in _offsets(master) if master.numel() else ():
             chunk = dcp.ChunkStorageMetadata(torch.Size(offset), master[rows].shape)
             full_shape = torch.Size(trainer.shapes[name])
-            shards += [
-                _Shard(key, tensor[rows], chunk, full_shape) for key, tensor in tensors.items()
-            ]
+            for key, tensor in tensors.items():
+                shards.append(_Shard(key, tensor[rows], chunk, full_shape))
     return shards
 
 
@@ -98,16 +96,11 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         self.shards = {shard.index: shard for shard in shards}  # the base class drops replicas
 
     def create_local_plan(self) -> dcp.SavePlan:
-        items = [
-            WriteItem(
-                index,
-                WriteItemType.SHARD,
-                tensor_data=TensorWriteData(
-                    shard.chunk, TensorProperties(shard.tensor.dtype), shard.full_shape
-                ),
-            )
-            for index, shard in self.shards.items()
-        ]
+        items = []
+        for index, shard in self.shards.items():
+            properties = TensorProperties(shard.tensor.dtype)
+            data = TensorWriteData(shard.chunk, properties, shard.full_shape)
+            items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
         return dcp.SavePlan(items)
 
     def lookup_object(self, index: MetadataIndex) -> Tensor:
@@ -162,7 +155,7 @@ def latest(folder: Path) -> Path | None:
 def describe(path: Path) -> tuple[Config, Progress, LossScale | None]:
     """Read a checkpoint's metadata, and check that its files have their full sizes."""
     try:
-        metadata = json.loads((path / "checkpoint.json").read_text())
+        metadata = _metadata(path)
         if metadata["format"] != FORMAT:
             raise InputError(
                 f"{path} has format {metadata['format']} and this shardlab reads {FORMAT}: use the "
@@ -179,13 +172,12 @@ def describe(path: Path) -> tuple[Config, Progress, LossScale | None]:
 
 def _shapes(path: Path, config: Config) -> dict[str, tuple[int, ...]]:
     """The parameters' shapes. A checkpoint that does not list them holds a `GPT`."""
-    listed = json.loads((path / "checkpoint.json").read_text()).get("shapes")
+    listed = _metadata(path).get("shapes")
     return {name: tuple(shape) for name, shape in listed.items()} if listed else config.shapes()
 
 
-def _optimizer(path: Path) -> str:
-    """The optimizer's name. A checkpoint that does not name it used AdamW."""
-    return json.loads((path / "checkpoint.json").read_text()).get("optimizer", "adamw")
+def _metadata(path: Path) -> dict[str, Any]:
+    return json.loads((path / "checkpoint.json").read_text())
 
 
 def save(trainer: Trainer, progress: Progress, folder: Path) -> Path:
@@ -241,7 +233,8 @@ def load(trainer: Trainer, path: Path) -> Progress:
     config, progress, scale = describe(path)
     if config != trainer.config or _shapes(path, config) != trainer.shapes:
         raise InputError(f"{path} holds another model: resume with the one that it was trained as")
-    if (optimizer := _optimizer(path)) != trainer.optimizer_name:
+    optimizer = _metadata(path).get("optimizer", "adamw")  # AdamW, unless the checkpoint names one
+    if optimizer != trainer.optimizer_name:
         raise InputError(
             f"{path} holds the state of {optimizer}, which {trainer.optimizer_name} cannot use: "
             f"resume with --optimizer {optimizer}"

@@ -12,10 +12,6 @@ from shardlab.errors import InputError
 Files = str | tuple[str, ...] | None  # as a job's settings keep them
 
 
-def listed(files: Files) -> tuple[str, ...]:
-    return (files,) if isinstance(files, str) else files or ()
-
-
 def readable(given: str | Path | Sequence[str | Path], flag: str) -> Files:
     """Check that the files can be read, and return their absolute paths."""
     names = [given] if isinstance(given, (str, Path)) else given
@@ -33,18 +29,18 @@ def readable(given: str | Path | Sequence[str | Path], flag: str) -> Files:
 
 
 def tokens_of(
-    files: Files,
+    folder: Path,
     vocabulary: Vocabulary,
     encoding: str | None,
-    folder: Path,
     notify: Notify,
+    files: Files,
     *,
     saved: str | None = None,
     given_again: bool = False,
     flag: str = "--data",
 ) -> Path:
     """Tokenize `files` into the run's folder. A resumed run must get the token file it `saved`."""
-    paths = listed(files)
+    paths = (files,) if isinstance(files, str) else files or ()
     if saved and not given_again and (folder / saved).exists():
         path = folder / saved
     else:

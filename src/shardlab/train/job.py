@@ -10,7 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from shardlab.data.corpus import Corpus
-from shardlab.data.splits import conversation_seq, split_corpus
+from shardlab.data.splits import Split, conversation_seq, split_corpus
 from shardlab.data.vocabulary import Vocabulary
 from shardlab.encoding import Notify
 from shardlab.errors import InputError
@@ -24,18 +24,8 @@ from shardlab.train.layout import Layout
 from shardlab.train.optimizers import check_optimizer
 from shardlab.train.out_of_memory import MAX_TOKENS
 
-_MINIMUMS = {
-    "lr": 0,
-    "warmup": 0,
-    "weight_decay": 0,
-    "clip": 0,
-    "save_every": 0,
-    "save_minutes": 0,
-    "eval_every": 0,
-    "steps": 1,
-    "batch": 1,
-    "seq": 1,
-}
+_NOT_NEGATIVE = ("lr", "warmup", "weight_decay", "clip", "save_every", "save_minutes", "eval_every")
+_POSITIVE = ("steps", "batch", "seq")
 
 
 @dataclass(frozen=True)
@@ -67,7 +57,8 @@ class Settings:
         for name in "data", "eval_data", "decay_from":
             if isinstance(files := getattr(self, name), list):  # as JSON gives several
                 object.__setattr__(self, name, tuple(files))
-        for name, low in _MINIMUMS.items():
+        for name in *_NOT_NEGATIVE, *_POSITIVE:
+            low = 1 if name in _POSITIVE else 0
             if (value := getattr(self, name)) is not None and not low <= value < math.inf:
                 raise InputError(f"--{name.replace('_', '-')} must be {low} or more, not {value}")
         if self.precision not in DTYPES:
@@ -226,29 +217,18 @@ def prepare(
     hold_out = _holds_out(settings, record, folder)
 
     vocabulary = Vocabulary(config.vocab, pretrained)
-    tokenize = partial(
-        tokens_of,
-        vocabulary=vocabulary,
-        encoding=settings.encoding,
-        folder=folder.path,
-        notify=notify,
-    )
+    tokenize = partial(tokens_of, folder.path, vocabulary, settings.encoding, notify)
     tokens = tokenize(settings.data, saved=record.get("tokens"), given_again="data" in given)
-    longest = min(config.positions, config.window or config.positions)
-    if (
-        not resuming
-        and "seq" not in given
-        and (seq := conversation_seq(tokens, config.vocab, longest))
-    ):
-        settings = replace(settings, seq=seq)
-    split = partial(
-        split_corpus,
-        vocab=config.vocab,
-        seq=settings.seq,
-        mask_documents=settings.mask_documents,
-        notify=notify,
-    )
-    corpus, held_out = split(tokens, hold_out=hold_out)
+    if not resuming and "seq" not in given:
+        longest = min(config.positions, config.window or config.positions)
+        if seq := conversation_seq(tokens, config.vocab, longest):
+            settings = replace(settings, seq=seq)
+
+    def split(path: Path, hold_out: bool) -> Split:
+        full = Corpus(path, config.vocab, settings.seq, settings.mask_documents)
+        return split_corpus(full, hold_out, notify)
+
+    corpus, held_out = split(tokens, hold_out)
     if settings.eval_data:
         saved = None if "eval_data" in given else record.get("eval_tokens")
         eval_tokens = tokenize(settings.eval_data, saved=saved, flag="--eval-data")

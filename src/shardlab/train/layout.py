@@ -14,6 +14,8 @@ from shardlab.parallel.engine.sizes import require_length_divides, require_ranks
 from shardlab.parallel.partition import check_balance, even_balance
 from shardlab.schedule import GENERATORS, Schedule, load
 
+_AXES = ("pp", "dp", "cp", "tp")
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -67,9 +69,7 @@ class Layout:
         return f"{name} × {self.chunks}" if self.chunks else name
 
     def __str__(self) -> str:
-        sizes = [
-            f"{n} {getattr(self, n)}" for n in ("pp", "dp", "cp", "tp") if getattr(self, n) > 1
-        ]
+        sizes = [f"{axis} {size}" for axis in _AXES if (size := getattr(self, axis)) > 1]
         extras = [f"ep {self.ep}"] * (self.ep > 1) + ["sp"] * self.sp
         extras += [f"ZeRO-{self.zero}"] * (self.zero > 0) + ["recompute"] * self.recompute
         extras += [f"shards of {self.shard_size}"] * bool(self.shard_size)
@@ -145,10 +145,8 @@ class Mesh:
                 f"pp × dp × cp × tp is {layout.ranks}, but {dist.get_world_size()} ranks started"
             )
         pp, dp, cp, tp, ep = layout.pp, layout.dp, layout.cp, layout.tp, layout.ep
-        names = ("pp", "dp", "cp", "tp")
-        mesh = init_device_mesh(device.type, (pp, dp, cp, tp), mesh_dim_names=names)
+        mesh = init_device_mesh(device.type, (pp, dp, cp, tp), mesh_dim_names=_AXES)
         grid = mesh.mesh.view(pp, dp // ep, ep, cp, tp)
-
         axes = ("pp", "dp_outer", "ep", "cp", "tp")  # dp is dp_outer × ep
 
         def rank_sets(*varying: str) -> torch.Tensor:
@@ -168,7 +166,7 @@ class Mesh:
             blocks = rows.unflatten(1, (-1, size))  # consecutive ranks shard a replica
             return _own_group(blocks.flatten(0, 1)), _own_group(blocks.mT.flatten(0, 1))
 
-        own = {name: mesh.get_group(name) for name in names}
+        own = {name: mesh.get_group(name) for name in _AXES}
         return cls(
             **own,
             ep=across("ep"),

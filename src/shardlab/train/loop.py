@@ -79,18 +79,14 @@ def train(
 
 
 def _build_trainer(job: TrainingJob, device: torch.device) -> Trainer:
-    settings, config = job.settings, job.config
+    settings, config, folder = job.settings, job.config, job.pretrained
     return Trainer(
         config,
         job.layout,
         device,
         batch=settings.batch,
         seq=settings.seq,
-        weights=(
-            huggingface.read_weights(job.pretrained)
-            if job.pretrained
-            else seeded(config, settings.seed)
-        ),
+        weights=huggingface.read_weights(folder) if folder else seeded(config, settings.seed),
         dtype=DTYPES[settings.precision],
         weight_decay=settings.weight_decay,
         clip=settings.clip,

@@ -36,12 +36,7 @@ from shardlab.parallel.engine.replicas import Replicas
 from shardlab.parallel.partial import sum_marked
 from shardlab.parallel.partition import cut
 from shardlab.parallel.pipeline import Pipeline
-from shardlab.parallel.precision import (
-    DTYPES,
-    LossScale,
-    MasterWeights,
-    lacks_hardware_support,
-)
+from shardlab.parallel.precision import DTYPES, LossScale, MasterWeights, lacks_hardware_support
 from shardlab.parallel.shards import piece_of
 from shardlab.parallel.tensor import vocab_parallel_loss
 from shardlab.parallel.zero import sum_over_copies
@@ -190,7 +185,7 @@ class Trainer:
         return torch.stack([self._total_loss(losses) * count.clamp(min=1), count])
 
     def _backward(
-        self, tokens: Tensor, targets: Tensor, scale: float, documents: Tensor | None = None
+        self, tokens: Tensor, targets: Tensor, scale: float, documents: Tensor | None
     ) -> Tensor:
         """Run all the microbatches, and then sum the gradients along each mesh axis."""
         losses, _ = self._run_pipeline(tokens, targets, documents, scale)
@@ -209,10 +204,8 @@ class Trainer:
         to_gpu = self.device.type == "cuda"  # only in that direction is it safe not to wait
         tokens, targets = (t.to(self.device, non_blocking=to_gpu) for t in (tokens, targets))
         if documents is not None:
-            if self._ignores_documents:
-                raise InputError(
-                    f"{self._ignores_documents} needs an argument `documents` to mask them"
-                )
+            if layer := self._ignores_documents:
+                raise InputError(f"{layer} needs an argument `documents` to mask them")
             documents = documents.to(self.device, non_blocking=to_gpu)
             context = {"documents": documents, "positions": positions_in(documents)}
         if layout.cp > 1:
