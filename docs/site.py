@@ -88,6 +88,8 @@ def build(target: Path, names: list[str]) -> int:
         source = Path(folder).resolve()
         for name in "docs", "images":
             shutil.copytree(ROOT / name, source / name)
+        for name in "CHANGELOG.md", "CONTRIBUTING.md":
+            shutil.copy(ROOT / name, source)
         (source / "lessons").mkdir()
         for name in names:
             pair = (
@@ -98,11 +100,11 @@ def build(target: Path, names: list[str]) -> int:
                 cell.source = with_pages_for_files(cell.source, page, source)
             nbformat.write(lesson, page)
         contents = "".join(
-            f"\n```{{toctree}}\n:hidden:\n:glob:\n:caption: {caption}\n\n{where}/*\n```\n"
-            for caption, where in (("Lessons", "lessons"), ("Manual", "docs"))
+            f"\n```{{toctree}}\n:hidden:\n:glob:\n:caption: {caption}\n\n{pages}\n```\n"
+            for caption, pages in (("Lessons", "lessons/*"), ("Manual", "docs/*\nCONTRIBUTING\nCHANGELOG"))
         )
         (source / "index.md").write_text((ROOT / "README.md").read_text() + contents)
-        for page in source / "index.md", *source.glob("docs/*.md"):
+        for page in [*source.glob("*.md"), *source.glob("docs/*.md")]:
             text = page.read_text().replace("../README.md", "../index.md")
             page.write_text(with_pages_for_files(text, page, source))
         (source / "conf.py").write_text(CONFIGURATION)
