@@ -125,7 +125,7 @@ def test_a_run_on_text_is_sampled_by_its_seed(preset, tmp_path, capsys):
 @pytest.mark.parametrize(
     "words, says",
     [
-        ("train --batch 1000000000", "the most is 67,108,864"),
+        ("train --batch 1000000000", "the limit is 67,108,864"),
         ("train --batch 1000000", "GiB on a rank"),
         ("train --shard-size 2", "add --zero"),
         ("train --dp 4 --zero 3 --shard-size 3", "must divide dp × cp"),

@@ -62,7 +62,7 @@ def test_the_command_trains_on_two_ranks_as_on_one_and_reports(tmp_path):
     done = train(f"{TINY} --pp 2 --schedule {tmp_path / 'mine.csv'}", tmp_path)
     assert metrics(tmp_path) == pytest.approx(one_process(TINY), rel=1e-4)
     assert metrics(tmp_path, "step") == [1, 2, 3, 4]
-    assert all(words in done.stdout for words in ("4/4", "tokens a second", "memory a rank"))
+    assert all(words in done.stdout for words in ("4/4", "tokens per second", "memory/rank"))
     assert done.stderr == "" and (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -107,7 +107,7 @@ def test_under_torchrun_it_is_one_rank(tmp_path):
     start = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     done = train(f"{TINY} --dp 2 --zero 2", tmp_path, [*start, *TRAIN[1:]])
     assert metrics(tmp_path) == pytest.approx(one_process(TINY), rel=1e-4)
-    assert done.stdout.count("tokens a second") == 1
+    assert done.stdout.count("tokens per second") == 1
 
 
 @pytest.mark.slow

@@ -191,7 +191,7 @@ def test_a_frozen_first_stage_is_skipped_in_backward():
 
 def test_a_layout_that_does_not_fit_is_refused():
     def refusals():
-        with pytest.raises(InputError, match="has 2 rows"):
+        with pytest.raises(InputError, match="is for 2 ranks"):
             Pipeline(generate("gpipe", 2, 2), {})
         with pytest.raises(InputError, match=r"runs stages \[0, 1\], not \[0\]"):
             Pipeline(generate("zbv", 1, 2), {0: nn.Identity()})
@@ -273,7 +273,7 @@ def test_a_stage_gets_the_context_that_it_asks_for_and_no_other():
         pipeline = Pipeline(generate("1f1b", 2, 2).forwards(), {dist.get_rank(): stage})
         x, documents = torch.zeros(3, 2), torch.arange(6.0).view(3, 2)
         step = partial(pipeline.step, x, x, lambda y, _: y.sum(), tokens=1, boundary=[2])
-        with pytest.raises(InputError, match="documents has 2 rows and the batch 3"):
+        with pytest.raises(InputError, match="documents is for 2 ranks and the batch 3"):
             step(context={"documents": documents[:2]})
         return step(context={"documents": documents}).tolist()
 

@@ -55,8 +55,8 @@ class Squared(MLP):
 
 
 class Doubled(Attention):
-    def forward(self, x, positions=None):
-        return 2 * super().forward(x, positions)
+    def forward(self, x, positions=None, documents=None):
+        return 2 * super().forward(x, positions, documents)
 
 
 class Halved(MoE):
@@ -182,9 +182,9 @@ def test_a_plan_that_would_change_the_result_is_refused_and_the_model_left_whole
         cases = [
             (own_model(), {"1": "column", "4": "row"}, "'4' matches nothing"),
             (own_model(), {"1": "sideways"}, "unknown role 'sideways': use one of column"),
-            (own_model(), {"1": "column", "0": "row"}, "this LayerNorm is no plain nn.Linear"),
+            (own_model(), {"1": "column", "0": "row"}, "this LayerNorm is not a plain nn.Linear"),
             (own_model(), {"1": "heads"}, "head_dim"),
-            (nn.Sequential(Adapted(4, 4)), {"0": "column"}, "this Adapted is no plain"),
+            (nn.Sequential(Adapted(4, 4)), {"0": "column"}, "this Adapted is not a plain"),
             (nn.Sequential(twice, twice), {"0": "column"}, "0 and 1 are one layer"),
             (nn.Linear(4, 4), {"": "column"}, "wrap it"),
             (GPT(DENSE), {"head.out": "whole"}, "embed.tokens.weight and head.out.weight are one"),

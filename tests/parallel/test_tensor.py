@@ -92,7 +92,7 @@ def test_bad_input_is_refused_with_what_would_work():
             apply_tensor_parallel(GPT(replace(DENSE, dropout=0.1)))
         model = GPT(DENSE)
         apply_tensor_parallel(model)
-        with pytest.raises(InputError, match="already cut"):
+        with pytest.raises(InputError, match="already sharded"):
             apply_tensor_parallel(model)
         with pytest.raises(InputError, match="53 columns"):
             vocab_parallel_loss(torch.zeros(1, 2, 53), torch.zeros(1, 2).long(), 53)

@@ -162,7 +162,7 @@ def test_ulysses_and_the_ring_without_a_fused_kernel_mask_documents_too():
             for param, expected in zip(model.parameters(), whole.parameters()):
                 torch.distributed.all_reduce(param.grad)
                 torch.testing.assert_close(param.grad, expected.grad, rtol=1e-6, atol=1e-6)
-            with pytest.raises(InputError, match="whole sequence"):
+            with pytest.raises(InputError, match="full sequence"):
                 model(own_tokens, own, documents[:, own])
 
     refereed(compare, ranks=2)
