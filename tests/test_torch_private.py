@@ -221,9 +221,9 @@ def test_in_backward_and_at_end_of_backward():
     assert events == [True, "end"] and not torch_private.in_backward()
 
 
-def test_borrowed_storage():
+def test_storage_at_borrows_memory():
     owner = torch.ones(3).untyped_storage()
-    borrowed = torch_private.borrowed_storage(owner)
+    borrowed = torch_private.storage_at(owner.data_ptr(), owner.device, owner.nbytes())
     assert (borrowed.data_ptr(), borrowed.nbytes()) == (owner.data_ptr(), 12)
 
 

@@ -155,16 +155,14 @@ def default_device_class() -> type:
 def wrap_factories(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Replace each function of `torch` that makes a tensor on a `device=`, such as `zeros`."""
     # This call also makes `with torch.device(...)` note the originals, which are what it sees.
-    names = {
-        factory.__name__ for factory in import_module("torch.utils._device")._device_constructors()
-    }
+    factories = import_module("torch.utils._device")._device_constructors()
+    names = {factory.__name__ for factory in factories}
     names |= {name for name in dir(torch) if name.endswith("_like") and not name.startswith("_")}
     for name in sorted(names & set(dir(torch)) | {"normal"}):
         original = getattr(torch, name)
         setattr(torch, name, wrapper := wrap(original))
-        if hasattr(torch.jit, "script") and (
-            builtin := torch.jit._builtins._find_builtin(original)
-        ):
+        has_jit = hasattr(torch.jit, "script")
+        if has_jit and (builtin := torch.jit._builtins._find_builtin(original)):
             torch.jit._builtins._register_builtin(wrapper, builtin)
 
 
@@ -175,12 +173,6 @@ def in_backward() -> bool:
 def at_end_of_backward(callback: Callable[[], object]) -> None:
     engine: Any = torch.autograd.Variable._execution_engine
     engine.queue_callback(callback)
-
-
-def borrowed_storage(owner: torch.UntypedStorage) -> Any:
-    """Return a storage for the same memory that does not keep the memory alive."""
-    address, size = owner.data_ptr(), owner.nbytes()
-    return torch._C._construct_storage_from_data_pointer(address, owner.device, size)
 
 
 def add_device(name: str, module: object, kernel: Callable[..., Any]) -> None:

@@ -32,7 +32,5 @@ def check(path: Path) -> None:
 def write(trace: Trace | None, path: Path | None, is_cut: bool = False) -> None:
     if trace and path:
         trace.to_perfetto(path)
-        part = (
-            f"The first {referee.MAX_RECORDS:,} calls and spans are" if is_cut else "The trace is"
-        )
-        print(f"{part} in {path}: open it at ui.perfetto.dev.", file=sys.stderr)
+        part = f"first {referee.MAX_RECORDS:,} calls and spans are" if is_cut else "trace is"
+        print(f"The {part} in {path}: open it at ui.perfetto.dev.", file=sys.stderr)

@@ -56,6 +56,7 @@ def describe() -> dict[str, str]:
         properties = [torch.cuda.get_device_properties(index) for index in usable]
     names = ", ".join(f"{gpu.name} ({format_bytes(gpu.total_memory)})" for gpu in properties)
     nccl = ".".join(map(str, torch.cuda.nccl.version())) if usable else "none"
+    packages = "shardlab", "transformers", "nbgrader", "jupyterlab"
     found = [name for name in ("bwrap", "srun") if shutil.which(name)]
     return {
         "system": f"{platform.system()} {platform.release()}, {platform.machine()}",
@@ -63,9 +64,7 @@ def describe() -> dict[str, str]:
         "GPUs": ". ".join(filter(None, [names or "none that torch can use", problem])),
         "Python": platform.python_version(),
         "torch": f"{torch.__version__}, CUDA {torch.version.cuda or 'none'}, NCCL {nccl}",
-        "packages": ", ".join(
-            map(_version, ("shardlab", "transformers", "nbgrader", "jupyterlab"))
-        ),
+        "packages": ", ".join(map(_version, packages)),
         "optional": ", ".join([*map(_version, ("ortools", "deepspeed", "jupyterhub")), *found]),
         "Slurm": f"in an allocation of {slurm.nodes()} nodes" if slurm.nodes() else "no allocation",
     }
@@ -87,8 +86,7 @@ def _time_all_reduce(sizes: list[int]) -> list[float]:
 def measure_all_reduce(ranks: int, backend: str) -> tuple[float, float]:
     """Return the latency of a tiny all-reduce, and the bus bandwidth in bytes per second."""
     large = 2**28 if backend == "nccl" else 2**24
-    run = launch(
-        _time_all_reduce, [4, large], ranks=ranks, backend=backend, referee=False, timeout=60
-    )
+    sizes = [4, large]
+    run = launch(_time_all_reduce, sizes, ranks=ranks, backend=backend, referee=False, timeout=60)
     latency, seconds = map(max, zip(*run.results))
     return latency, 2 * (ranks - 1) / ranks * large / seconds

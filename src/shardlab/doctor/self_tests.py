@@ -75,9 +75,8 @@ def _ring_attention_tests(setup: Setup) -> Iterator[SelfTest]:
 
     for precision in "fp32", setup.half:
         dtype = DTYPES[precision]
-        task = Task(
-            f"ring attention, {precision}", 3, partial(numerics.ring_attention_error, dtype)
-        )
+        work = partial(numerics.ring_attention_error, dtype)
+        task = Task(f"ring attention, {precision}", 3, work)
         yield SelfTest(task, partial(judge, numerics.tolerance(dtype)))
 
 

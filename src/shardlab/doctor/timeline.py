@@ -1,7 +1,4 @@
-"""Check that a trace has all the times that a timeline needs.
-
-On NCCL they come from CUDA events.
-"""
+"""Check that a trace has all the times that a timeline needs. On NCCL they are CUDA events."""
 
 import torch
 import torch.distributed as dist

@@ -54,10 +54,12 @@ def emulate(
     """Predict what `fn(*args)` would do on every GPU of `cluster`. It needs no GPU.
 
     `fn` gets its device from `shardlab.init()`, and marks the code to time with `span("step")`.
-    With `steps`, it is stopped at that optimizer step, and the last step is timed. `also` lists
-    ranks that are known to differ from the others. `uniform=True` promises that ranks differ only
-    if they send each other point-to-point messages, which saves running the last rank as a test. An
-    exception, a hang or an out-of-memory error on the cluster raises `RankError`.
+    With `steps`, it is stopped at that optimizer step, and the last step is timed. An exception, a
+    hang or an out-of-memory error on the cluster raises `RankError`.
+
+    The emulator runs rank 0 and the ranks that point-to-point messages connect it to, and assumes
+    that the other ranks do the same work. It tests that on the last rank, unless `uniform=True`.
+    `also` lists more ranks to run, for when you know that their work differs.
     """
     if not isinstance(also, Iterable):
         raise InputError(f"also is a list of ranks, such as also=[5], not {also!r}.")

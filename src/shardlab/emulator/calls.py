@@ -67,9 +67,7 @@ class Handle(dist.Work):
 class Calls:
     def __init__(self, recorder: ProgramRecorder, tracker: ValueTracker) -> None:
         self.recorder, self._tracker = recorder, tracker
-        self.known_integers: dict[
-            TransferId, Tensor
-        ] = {}  # from ranks that were run before this one
+        self.known_integers: dict[TransferId, Tensor] = {}  # from ranks that were run earlier
         self.on_peer: Callable[[int], object] = lambda peer: None
         self.one_queue = True  # plain sends share their group's queue, as with `device_id=`
         self.on_host: set[str] = set()  # the groups for which the user asked for gloo
@@ -161,9 +159,7 @@ class Calls:
             result, (sent, received) = torch.cat(given), call.get("splits") or (0, 1)
             # Where routing is balanced, an expert gets as many tokens as its rank sends.
             if not (EVEN in assumptions and sent == received):
-                result = _result_for_equal_inputs(
-                    result, call, call["members"].index(self.recorder.program.rank)
-                )
+                result = _result_for_equal_inputs(result, call, self.recorder.program.rank)
         if result is None or len(result) != sum(tensor.numel() for tensor in operation.writes):
             for tensor in operation.writes:
                 tracker.write(tensor, None, frozenset())
@@ -192,9 +188,9 @@ class Calls:
             program.sent_integers[transfer] = values.view_as(tensor).clone()
 
 
-def _result_for_equal_inputs(given: Tensor, call: dict[str, Any], me: int) -> Tensor | None:
+def _result_for_equal_inputs(given: Tensor, call: dict[str, Any], rank: int) -> Tensor | None:
     """Return this rank's flat output, assuming that all ranks had the same input."""
-    ranks = len(call["members"])
+    ranks, me = len(call["members"]), call["members"].index(rank)
     if call.get("op") == "SUM" and given.dtype != torch.bool:
         given = given * ranks
     elif call.get("op") == "PRODUCT":

@@ -98,9 +98,8 @@ def cost(
     if (first := _MATMULS.get(name.removesuffix("_"))) is not None:
         left, right = args[first : first + 2]
         if left.dtype != right.dtype and name != "_scaled_mm":  # `meta` lets this pass
-            raise RuntimeError(
-                f"{name} needs matrices of one dtype, not {left.dtype} and {right.dtype}"
-            )
+            dtypes = f"{left.dtype} and {right.dtype}"
+            raise RuntimeError(f"{name} needs matrices of one dtype, not {dtypes}")
         *batch, m, k = left.shape
         return Cost(account.product(m, right.size(-1), k, left.element_size(), *batch), 1)
     if name.startswith("_scaled_dot_product"):

@@ -15,10 +15,8 @@ def failure(program: Program, timeout: float | None) -> RankError:
     error, rank = program.error, program.rank
     assert error is not None
     if error.type == "crash":
-        return RankError(
-            f"{error.text} Did compiled code read an emulated tensor, which has no memory?",
-            kind="crash",
-        )
+        text = f"{error.text} Did compiled code read an emulated tensor, which has no memory?"
+        return RankError(text, kind="crash")
     if error.type.endswith(OutOfTime.__name__):
         text = error_messages.with_frames(
             f"Stopped at the time limit of {timeout:g} s. Emulate two or three steps, and leave no "
@@ -27,9 +25,8 @@ def failure(program: Program, timeout: float | None) -> RankError:
         )
         return RankError(text, kind="time limit")
     text = re.sub(r"^shardlab\.[\w.]*\.", "", error.text)
-    return RankError(
-        error_messages.exception([rank], text, error.frames), None, program.details, raised=error
-    )
+    message = error_messages.exception([rank], text, error.frames)
+    return RankError(message, details=program.details, raised=error)
 
 
 def hang(stuck: list[Timeline], cluster: Cluster) -> str:

@@ -28,7 +28,7 @@ from shardlab.trace.patching import around
 NOT_SAVED = "no checkpoint is written, since there are no weights to put in it"
 DISCARDED = "changes to files are discarded when the run ends"
 
-_MAX_COPY_BYTES = 2**28  # bytes
+_MAX_COPY_BYTES = 2**28
 _SAVERS = {
     "torch": {"save": "f"},
     "torch.distributed.checkpoint": dict.fromkeys(("save", "async_save", "save_state_dict"), ""),
@@ -45,6 +45,7 @@ _CHANGES: dict[str, list[tuple[int, int | None]]] = {
     "os.symlink": [(1, 2)],
     "shutil.rmtree": [(0, 1)],
 }
+_REFUSALS = (errno.EROFS, errno.EACCES, errno.EOVERFLOW)
 _STARTS_A_PROGRAM = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn")
 
 
@@ -181,9 +182,7 @@ def explain(error: BaseException) -> None:
     """Add a note to an error that may be the operating system's refusal of a write."""
     if isinstance(error, OSError) and error.errno == errno.EXDEV:
         error.add_note("An emulated run cannot rename a folder that is yours: use shutil.move.")
-    elif any(
-        os.strerror(code) in str(error) for code in (errno.EROFS, errno.EACCES, errno.EOVERFLOW)
-    ):
+    elif any(os.strerror(code) in str(error) for code in _REFUSALS):
         error.add_note(
             "An emulated run may not change your files: write under tempfile.gettempdir()."
         )

@@ -25,7 +25,7 @@ def may_be_large(args: Any, inputs: list[Tensor]) -> bool:
 
 
 def large_outputs(plan: Plan, inputs: list[Tensor]) -> set[torch.dtype]:
-    outputs = plan.made + [TensorSpec.like(inputs[position]) for position in plan.changed]
+    outputs = plan.outputs(inputs)
     return {out.dtype for out in outputs if out.nbytes > MAX_FLOATS * out.dtype.itemsize}
 
 

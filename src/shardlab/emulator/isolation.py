@@ -119,10 +119,8 @@ def add_overlays(folders: Iterable[Path], scratch: Path, changes: Path) -> list[
 def deny_writes_outside(scratch: Path) -> None:
     """By Landlock on Linux, which also works in containers, or by macOS's sandbox."""
     if sys.platform == "darwin":
-        rules = (
-            b'(version 1) (allow default) (deny file-write*) (allow file-write* (subpath "/dev")'
-        )
-        rules += b' (subpath (param "SCRATCH")))'
+        writable = b'(subpath "/dev") (subpath (param "SCRATCH"))'
+        rules = b"(version 1) (allow default) (deny file-write*) (allow file-write* %s)" % writable
         parameters = (ctypes.c_char_p * 3)(b"SCRATCH", os.fsencode(scratch), None)
         start, error = _libc.sandbox_init_with_parameters, ctypes.c_char_p()
         if start(rules, ctypes.c_uint64(0), parameters, ctypes.byref(error)):

@@ -8,16 +8,9 @@ from torch import Tensor
 
 from shardlab.emulator import costs, host, values
 from shardlab.emulator.calls import Calls
-from shardlab.emulator.plans import (
-    Plan,
-    assemble,
-    describe,
-    make_plan,
-    map_tensors,
-    result_device,
-)
+from shardlab.emulator.plans import Plan, assemble, describe, make_plan, map_tensors, result_device
 from shardlab.emulator.program_recorder import ProgramRecorder
-from shardlab.emulator.tensors import Allocator, TensorSpec, block_of, is_on_gpu
+from shardlab.emulator.tensors import Allocator, TensorSpec, block_of, is_on_gpu, on_meta
 from shardlab.errors import InputError
 from shardlab.torch_private import (
     FUSED,
@@ -66,7 +59,7 @@ class EmulationMode(DispatchMode):
         if operator.namespace in ("_c10d_functional", "_dtensor", "fsdp"):
             return self._decompose
         if operator.namespace == "profiler":
-            return _run_unchanged
+            return lambda operator, args, kwargs: operator(*args, **kwargs)
         if name in _WITHOUT_EFFECT:
             return lambda *_: None
         if name == "is_pinned":  # DDP checks what it has just asked for
@@ -116,7 +109,7 @@ class EmulationMode(DispatchMode):
         if plan.device_kind == "host":
             return self._on_host(plan, args, kwargs, inputs)
         if plan.device_kind == "meta":
-            return assemble(plan.result, inputs, map(_on_meta, plan.made))
+            return assemble(plan.result, inputs, map(on_meta, plan.made))
 
         for position, size in plan.resized:
             self.allocator.resize(inputs[position], size)
@@ -224,10 +217,6 @@ class EmulationMode(DispatchMode):
         return map_tensors(to_gpu, result)
 
 
-def _run_unchanged(operator: Any, args: Any, kwargs: Any) -> Any:
-    return operator(*args, **kwargs)
-
-
 def _view_handler(kernel: Callable[..., Any]) -> Handler:
     def view(_: Any, args: Any, kwargs: Any) -> Any:
         if args[0].is_cpu:
@@ -239,7 +228,3 @@ def _view_handler(kernel: Callable[..., Any]) -> Handler:
             use_meta_kernels(False)
 
     return view
-
-
-def _on_meta(new: TensorSpec) -> Tensor:
-    return torch.empty_strided(new.size, new.stride, dtype=new.dtype, device="meta")

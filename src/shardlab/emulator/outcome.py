@@ -2,20 +2,22 @@
 
 import pickle
 import re
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 from shardlab.emulator import failures
 from shardlab.emulator.program import Program
-from shardlab.emulator.replay import Mismatch, Replay, Timeline
+from shardlab.emulator.replay import Replay, Timeline
 from shardlab.emulator.roles import RankSample
 from shardlab.errors import InputError
 from shardlab.formatting import format_bytes, format_duration, format_table
 from shardlab.hardware import Account, Cluster
 from shardlab.ranks import RankError
-from shardlab.trace import Span, Trace, diagnosis
-from shardlab.trace.record import Emulated, Line, Pause
+from shardlab.trace import Span, Trace
+from shardlab.trace.record import Emulated, Pause
+
+_PRINTED = "losses, times and speeds that the code printed itself say nothing of the cluster"
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,12 +25,12 @@ class Emulation:
     """The prediction for one run. Print it to get a report."""
 
     cluster: Cluster
-    seconds: float  # of the last span named "step"; without one, of the whole function
-    peak_bytes: int  # of live tensors, on the fullest rank
+    seconds: float  # the time of the last step, or of the whole function if no step is marked
+    peak_bytes: int  # the peak tensor memory of the rank that uses the most
     trace: Trace
-    results: dict[int, Any]  # what each rank that was run returned, with its tensors on `meta`
+    results: dict[int, Any]  # the return value of each rank that was run; tensors are on `meta`
     notes: list[str]  # the assumptions that the emulator made
-    window: tuple[float, float]  # the times in the trace that `seconds` lie between
+    window: tuple[float, float]  # the start and end of `seconds` in the trace
     timed: str  # what `seconds` measures: "a step" or "the whole run"
 
     @property
@@ -37,7 +39,10 @@ class Emulation:
         return self.trace.between(*self.window)
 
     def idle(self, rank: int, for_host: bool = False) -> float:
-        """Return how long a role's GPU waited for other ranks, or with `for_host` for its host."""
+        """Return how long this rank's GPU waited for other ranks, or with `for_host` for its CPU.
+
+        `rank` is one of `trace.roles`. Only waits within `window` count.
+        """
         assert self.trace.emulated is not None
         start, end = self.window
         pauses = [p for p in self.trace.emulated.pauses[rank] if p.for_host == for_host]
@@ -52,25 +57,15 @@ class Emulation:
             f"{seconds}, and the fullest GPU holds {peak}."
         )
         rows = [
-            ("rank", "ranks like it", "computing", "waiting", "held up by its host", "sent", "peak")
+            ["rank", "ranks like it", "computing", "waiting", "held up by its host", "sent", "peak"]
         ]
         sent = self.step.bytes_sent
         for rank, alike in self.trace.emulated.roles.items():
             waiting, for_host = self.idle(rank), self.idle(rank, for_host=True)
             parts = max(0.0, self.seconds - waiting - for_host), waiting, for_host
-            computing, waits, host = (f"{part / (self.seconds or 1):.0%}" for part in parts)
-            peak = format_bytes(self.trace.peak_memory[rank])
-            rows.append(
-                (
-                    str(rank),
-                    f"{len(alike):,}",
-                    computing,
-                    waits,
-                    host,
-                    format_bytes(sent[rank]),
-                    peak,
-                )
-            )
+            shares = [f"{part / (self.seconds or 1):.0%}" for part in parts]
+            sizes = map(format_bytes, (sent[rank], self.trace.peak_memory[rank]))
+            rows.append([str(rank), f"{len(alike):,}", *shares, *sizes])
         return "\n".join([head, format_table(rows), *(f"Note: {note}." for note in self.notes)])
 
 
@@ -86,40 +81,32 @@ def build_emulation(sample: RankSample, cluster: Cluster, timeout: float | None)
             'shardlab.init() returns, or to "cuda"'
         )
     replay = Replay(sample, Account(cluster))
-    try:
-        stuck = replay.run()
-    except Mismatch as mismatch:
-        text = diagnosis.disagreement(mismatch.args[0], mismatch.args[1], cluster.gpus)
-        raise RankError(text, kind="misuse") from None
+    stuck = replay.run()
     trace = _trace(sample, replay.timelines, cluster)
     if stuck := [each for each in stuck if not _waits_for_stopped_rank(each, programs)]:
         raise RankError(failures.hang(stuck, cluster), trace, kind="hang")
     fullest = max(programs.values(), key=lambda program: program.peak_bytes)
     if fullest.overflow:
-        raise RankError(
-            failures.out_of_memory(fullest, programs, cluster), trace, kind="resource limit"
-        )
+        text = failures.out_of_memory(fullest, programs, cluster)
+        raise RankError(text, trace, kind="resource limit")
 
     window, timed = _window(list(replay.timelines.values()), trace)
-    notes: dict[str, Line] = {}
-    for program in programs.values():
-        notes = program.notes | notes
-    report_notes = [
-        f"{text} ({line.place})" if line.place else text for text, line in notes.items()
-    ]
-    if any(program.output for program in programs.values()):
-        report_notes.append(
-            "losses, times and speeds that the code printed itself say nothing of the cluster"
-        )
-    if stopped := [program for program in programs.values() if program.was_stopped]:
-        report_notes.append(
-            f"the code was stopped at step {len(stopped[0].updates)} of its optimizer"
-        )
     results = {r: pickle.loads(p.result) if p.result else None for r, p in programs.items()}
-    if sample.caveat:
-        report_notes.append(sample.caveat)
     seconds, peak = window[1] - window[0], fullest.peak_bytes
-    return Emulation(cluster, seconds, peak, trace, results, report_notes, window, timed)
+    return Emulation(cluster, seconds, peak, trace, results, _notes(sample), window, timed)
+
+
+def _notes(sample: RankSample) -> list[str]:
+    programs = sample.programs.values()
+    first_lines = ChainMap(*(program.notes for program in programs))
+    notes = [f"{text} ({line.place})" if line.place else text for text, line in first_lines.items()]
+    if any(program.output for program in programs):
+        notes.append(_PRINTED)
+    if stopped := [program for program in programs if program.was_stopped]:
+        notes.append(f"the code was stopped at step {len(stopped[0].updates)} of its optimizer")
+    if sample.caveat:
+        notes.append(sample.caveat)
+    return notes
 
 
 def _updates(timeline: Timeline) -> list[float]:

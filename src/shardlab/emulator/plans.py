@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardlab.emulator import costs
-from shardlab.emulator.tensors import TensorSpec, is_on_gpu
+from shardlab.emulator.tensors import TensorSpec, is_on_gpu, on_meta
 from shardlab.hardware import Account
 from shardlab.torch_private import operator_arguments, operator_name
 from shardlab.trace.operations import tensors_in
@@ -31,6 +31,10 @@ class Plan:
     cost: costs.Cost
     cost_in_tf32: costs.Cost | None
     may_have_values: bool = False  # set by the caller, from `values.may_have_values`
+
+    def outputs(self, inputs: list[Tensor]) -> list[TensorSpec]:
+        """The tensors that the operator creates, and then those that it changes."""
+        return self.made + [TensorSpec.like(inputs[position]) for position in self.changed]
 
 
 def describe(value: Any, tensors: list[Tensor]) -> Any:
@@ -75,10 +79,7 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
 def make_plan(
     account: Account, operator: Any, device_kind: DeviceKind, args: Any, kwargs: Any
 ) -> Plan:
-    def on_meta(tensor: Tensor) -> Tensor:
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-
-    args, kwargs = map_tensors(on_meta, (args, kwargs))
+    args, kwargs = map_tensors(lambda tensor: on_meta(TensorSpec.like(tensor)), (args, kwargs))
     unplaced = {"device": torch.device("meta"), "pin_memory": False, "generator": None}
     formals = {formal.name: formal for formal in operator_arguments(operator)}
     kwargs = kwargs | {name: unplaced[name] for name in unplaced if name in kwargs}

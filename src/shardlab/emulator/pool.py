@@ -15,13 +15,13 @@ from typing import IO, Any, NamedTuple, NoReturn
 from shardlab.emulator import rank as emulated_rank
 from shardlab.emulator import services
 from shardlab.emulator.program import Program
-from shardlab.emulator.rank import EmulationJob, Folders
+from shardlab.emulator.rank import EmulationJob
 from shardlab.ranks import error_messages
 from shardlab.ranks.devices import usable_cores
 from shardlab.ranks.outcome import Raised
 
 _MAX_PROCESSES = 8
-_MAX_OUTPUT_BYTES = 2**20  # bytes
+_MAX_OUTPUT_BYTES = 2**20
 _DDP_TIMER_WARNING = b"Time stats are currently only collected for CPU and CUDA"
 
 
@@ -52,9 +52,8 @@ class Pool:
         started = {*self.programs, *(each.rank for each in self._running.values())}
         if 0 not in self._changes:
             started |= self._after_first
-        for rank in [r for r in ranks if r not in started][
-            : self._max_running - len(self._running)
-        ]:
+        waiting = [rank for rank in ranks if rank not in started]
+        for rank in waiting[: self._max_running - len(self._running)]:
             self._start(rank)
         if not self._running:
             return False
@@ -82,14 +81,12 @@ class Pool:
             shutil.copytree(self._changes[0], changes, True, private, os.link, dirs_exist_ok=True)
         process = os.fork()
         if process == 0:
-            self._run_child(rank, writer, output, Folders(self._folder, changes))
+            self._run_child(rank, writer, output, changes)
         writer.close()
         self._running[reader] = _Running(rank, process, output, changes)
         self.peers.setdefault(rank, [])
 
-    def _run_child(
-        self, rank: int, pipe: Connection, output: IO[bytes], folders: Folders
-    ) -> NoReturn:
+    def _run_child(self, rank: int, pipe: Connection, output: IO[bytes], changes: Path) -> NoReturn:
         """Run a rank. Send each new peer's number to the parent, and finally the `Program`."""
         reported = {rank}
 
@@ -102,7 +99,7 @@ class Pool:
             for stream in 1, 2:
                 os.dup2(output.fileno(), stream)
             gc.freeze()
-            program = emulated_rank.run(self._job, rank, self.known_integers, report_peer, folders)
+            program = emulated_rank.run(self._job, rank, self.known_integers, report_peer, changes)
             pipe.send_bytes(pickle.dumps(program))
         except BaseException:
             traceback.print_exc()
@@ -112,19 +109,17 @@ class Pool:
     def _receive(self, pipe: Any) -> None:
         rank, process, output, changes = self._running[pipe]
         try:
-            sent = pipe.recv_bytes()
+            message = pickle.loads(pipe.recv_bytes())
         except EOFError:
-            sent = b""
-        message = pickle.loads(sent) if sent else None
+            message = None
         if isinstance(message, int):
             if message not in self.peers[rank]:
                 self.peers[rank].append(message)
             return
         del self._running[pipe]
         status = os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
-        program = message or Program(
-            rank, error=Raised("crash", error_messages.crash(rank, status), ())
-        )
+        crash = Raised("crash", error_messages.crash(rank, status), ())
+        program = message or Program(rank, error=crash)
         with pipe, output:
             output.seek(0)
             lines = output.read(_MAX_OUTPUT_BYTES).splitlines(keepends=True)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,19 +50,12 @@ class OutOfTime(BaseException):
     pass
 
 
-class Folders(NamedTuple):
-    scratch: Path  # of the whole run
-    changes: Path  # in it: what this rank writes
-
-
 def run(
-    job: EmulationJob,
-    rank: int,
-    known_integers: dict,
-    on_peer: Callable[[int], object],
-    folders: Folders,
+    job: EmulationJob, rank: int, known_integers: dict, on_peer: Callable, changes: Path
 ) -> Program:
-    guard = files.isolate(*folders)
+    """Run one rank. What it writes goes to `changes`, which is in the run's scratch folder."""
+    scratch = changes.parent
+    guard = files.isolate(scratch, changes)
     cluster = job.cluster
     per_node = min(cluster.per_node, cluster.gpus)
     variables = {"RANK": rank, "WORLD_SIZE": cluster.gpus, "GROUP_RANK": rank // per_node}
@@ -79,7 +72,7 @@ def run(
     groups.install(operators.calls, rank, cluster.gpus)
     record_with(recorder)
     files.watch(guard, recorder.note)
-    services.redirect(folders.scratch, recorder.note)
+    services.redirect(scratch, recorder.note)
     _mark_updates(recorder, job.steps)
 
     try:
@@ -140,9 +133,8 @@ def _mark_updates(recorder: ProgramRecorder, max_steps: int | None) -> None:
 def _note_memory_growth(recorder: ProgramRecorder, live_bytes: list[int]) -> None:
     gains = [after - before for before, after in pairwise(live_bytes)]
     if len(gains) > 1 and min(gains) > 1e6:
-        recorder.note(
-            f"memory grows by {format_bytes(gains[-1])} per step, so a longer run needs more"
-        )
+        growth = format_bytes(gains[-1])
+        recorder.note(f"memory grows by {growth} per step, so a longer run needs more")
 
 
 def _reduce_to_meta(value: Any) -> Any:

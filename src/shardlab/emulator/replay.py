@@ -22,6 +22,8 @@ from shardlab.emulator.program import (
 )
 from shardlab.emulator.roles import RankSample
 from shardlab.hardware import Account
+from shardlab.ranks import RankError
+from shardlab.trace import diagnosis
 from shardlab.trace.record import Call, Line, Pause
 
 _TICK = 1e-9  # seconds per event, so that no call is both before a span and inside it
@@ -73,10 +75,6 @@ class Timeline:
     def now(self, stream: int) -> float:
         """Return the stream's time. It cannot reach a step before the host has queued that step."""
         return self.advance_to(stream, self.host, for_host=True)
-
-
-class Mismatch(Exception):
-    """Two matched calls do not fit together."""
 
 
 class Replay:
@@ -190,7 +188,7 @@ class Replay:
         key = call.group, members[0]
         present = self._arrived[key]
         present.append((queued, call))
-        _require_agreement(present[0][1], call)
+        self._require_agreement(present[0][1], call)
         if len(present) < expected:
             return
         del self._arrived[key]
@@ -206,14 +204,15 @@ class Replay:
         ends = (call.rank, call.peer) if call.kind == "send" else (call.peer, call.rank)
         channel: Any = call.group, ends
         if self._sample.is_ring:  # what it sends to its right is what it gets from its left
-            channel = call.group, ring_distance(call.rank, {n: getattr(call, n) for n in _ADDRESS})
+            address = {"kind": call.kind, "members": call.members, "peer": call.peer}
+            channel = call.group, ring_distance(call.rank, address)
         waiting = self._unmatched[channel]
         if not waiting or waiting[0][1].kind == call.kind:
             waiting.append((queued, call))
             return
         pair = waiting.popleft(), (queued, call)
         other = pair[0][1]
-        _require_agreement(other, call)
+        self._require_agreement(other, call)
         start = max(each.link_is_free.get(part.kind, each.start or 0.0) for each, part in pair)
         end = start + self._account.message(call.nbytes, self._is_within_nodes(call))
         if not self._sample.is_ring:
@@ -245,12 +244,9 @@ class Replay:
                 next_in_queue.start = max(next_in_queue.ready, queued.end)
                 self._startable.append(next_in_queue)
 
-
-_ADDRESS = ("kind", "members", "peer")
-
-
-def _require_agreement(first: Call, second: Call) -> None:
-    is_same_kind = first.is_message or first.kind == second.kind
-    is_same_size = (first.numel, first.dtype) == (second.numel, second.dtype)
-    if not (is_same_kind and (is_same_size or first.kind == "all_to_all")):
-        raise Mismatch(first, second)
+    def _require_agreement(self, first: Call, second: Call) -> None:
+        is_same_kind = first.is_message or first.kind == second.kind
+        is_same_size = (first.numel, first.dtype) == (second.numel, second.dtype)
+        if not (is_same_kind and (is_same_size or first.kind == "all_to_all")):
+            text = diagnosis.disagreement(first, second, self._account.cluster.gpus)
+            raise RankError(text, kind="misuse")

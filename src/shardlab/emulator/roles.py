@@ -84,10 +84,10 @@ class _Runner:
         )
 
     def _retry_with_new_integers(self, ranks: list[int]) -> None:
+        known = self.pool.known_integers.keys()
         for rank in ranks:
             program = self.programs.get(rank)
-            new = program.missing_integers & self.pool.known_integers.keys() if program else None
-            if program and new and lacks_values(program):
+            if program and lacks_values(program) and program.missing_integers & known:
                 del self.programs[rank]
 
     def _raise_first_error(self, peer_group: list[int], is_final: bool) -> None:
@@ -152,9 +152,7 @@ def _choose_sample(runner: _Runner, also: list[int], is_uniform: bool) -> RankSa
     for rank in sorted(ran):
         if not any(rank in earlier for earlier in peer_groups):
             peer_groups.append(sorted(runner.peer_group_of([rank])))
-    return RankSample(
-        {rank: programs[rank] for rank in sorted(ran)}, role_of, peer_groups, caveat=caveat
-    )
+    return RankSample({r: programs[r] for r in sorted(ran)}, role_of, peer_groups, caveat=caveat)
 
 
 def run_sample(

@@ -55,10 +55,8 @@ class KnownValues:
     def view_as(self, tensor: Tensor) -> Tensor:
         if self.is_uniform:
             return self.data.to(tensor.dtype).expand(tensor.shape)
-        view = torch.empty(0, dtype=tensor.dtype)
-        return view.set_(
-            self.data.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
-        )
+        view, storage = torch.empty(0, dtype=tensor.dtype), self.data.untyped_storage()
+        return view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def padded(self, nbytes: int) -> "KnownValues":
         if self.is_uniform:
@@ -87,6 +85,10 @@ class Block:
 
 def is_on_gpu(tensor: Tensor) -> bool:
     return not (tensor.is_cpu or tensor.is_meta)
+
+
+def on_meta(spec: TensorSpec) -> Tensor:
+    return torch.empty_strided(spec.size, spec.stride, dtype=spec.dtype, device="meta")
 
 
 def block_of(tensor: Tensor) -> Block:

@@ -1,5 +1,7 @@
 """Emulate one step of shardlab's `Trainer`."""
 
+from functools import partial
+
 import torch
 import torch.distributed as dist
 
@@ -41,29 +43,23 @@ def emulate_training(
     config.shapes()  # these three raise here the errors that every rank would raise
     layout.fit(config, batch, seq)
     check_optimizer(optimizer, layout)
-    arguments = config, layout, batch, seq, DTYPES[precision], mask_documents, optimizer
+    dtype = DTYPES[precision]
+    make_trainer = partial(
+        Trainer, config, layout, batch=batch, seq=seq, dtype=dtype, clip=1.0, optimizer=optimizer
+    )
+    arguments = make_trainer, (batch // layout.dp, seq), mask_documents
     return emulate(_step, *arguments, cluster=cluster, uniform=True, timeout=timeout)
 
 
-def _step(
-    config: Config,
-    layout: Layout,
-    batch: int,
-    seq: int,
-    dtype: torch.dtype,
-    mask_documents: bool,
-    optimizer: str,
-) -> None:
-    trainer = Trainer(
-        config, layout, init(), batch=batch, seq=seq, dtype=dtype, clip=1.0, optimizer=optimizer
-    )
+def _step(make_trainer: partial[Trainer], shape: tuple[int, int], mask_documents: bool) -> None:
+    trainer = make_trainer(init())
     # Adam makes its moments in its first step. This is far quicker than a whole step to warm up.
     for name, master in trainer.optimizer.masters.items():
         if name not in trainer.muon_matrices:  # Muon has its momentum from the start
             master.grad = torch.empty_like(master, dtype=master.grad_dtype)
             trainer.optimizer.optimizer.step()
             master.grad = None
-    tokens = torch.zeros(batch // layout.dp, seq, dtype=torch.int64)
+    tokens = torch.zeros(shape, dtype=torch.int64)
     dist.barrier()  # some stages take longer to set up
     with span("step"):
         trainer.step(tokens, tokens.clone(), 1e-4, tokens.clone() if mask_documents else None)

@@ -15,14 +15,14 @@ from torch import Tensor
 from shardlab.emulator import costs
 from shardlab.emulator.plans import Plan, map_tensors
 from shardlab.emulator.program_recorder import ProgramRecorder
-from shardlab.emulator.tensors import KnownValues, TensorSpec, block_of
+from shardlab.emulator.tensors import KnownValues, block_of
 from shardlab.errors import InputError
 from shardlab.torch_private import operator_name
 from shardlab.trace import lines
 from shardlab.trace.operations import tensors_in
 
 MAX_INTEGERS, MAX_FLOATS = 2**24, 64  # in a tensor that keeps its values
-_MAX_RANDOM_FLOATS = 2**22  # floats, from the operators below
+_MAX_RANDOM_FLOATS = 2**22  # from the operators below
 _MASK_MAKERS = {"rand", "rand_like", "full", "bernoulli"}
 _CACHE_BYTES, _CACHE_ENTRIES = 2**28, 2**14
 _SELECTION_OPERATORS = {"topk", "sort", "max", "min", "argmax", "argmin", "multinomial"}
@@ -33,6 +33,8 @@ SHAPE = (
 )
 EVEN = "topk, argmax and the like choose evenly, so routing is balanced"
 ALIKE = "in a collective, every rank is assumed to have the same input as this rank"
+
+ValuesPerTensor = list[KnownValues | None]  # None where they are unknown
 
 
 class UnknownValue(InputError):
@@ -63,7 +65,7 @@ def may_have_values(plan: Plan, inputs: list[Tensor]) -> bool:
     if is_drawn_for_a_mask(plan):
         return True
     name = operator_name(plan.operator)
-    outputs = plan.made + [TensorSpec.like(inputs[position]) for position in plan.changed]
+    outputs = plan.outputs(inputs)
     is_random = torch.Tag.nondeterministic_seeded in plan.operator.tags
     if costs.only_allocates(name) or (is_random and all(_is_float(o.dtype) for o in outputs)):
         return False
@@ -85,7 +87,7 @@ class ValueTracker:
     def __init__(self, recorder: ProgramRecorder) -> None:
         self._recorder = recorder
         self._one = KnownValues(torch.tensor(1.0), frozenset([FINITE]))
-        self._cache: dict[Any, list[KnownValues | None]] = {}
+        self._cache: dict[Any, ValuesPerTensor] = {}
         self._cached_bytes = 0
 
     def of(self, tensor: Tensor) -> KnownValues | None:
@@ -127,13 +129,10 @@ class ValueTracker:
 
     def write_flat(self, tensors: list[Tensor], flat: Tensor, assumptions: frozenset[str]) -> None:
         """Split `flat` among the tensors, which may be views of one storage."""
-        blocks = {id(block_of(t)): block_of(t) for t in tensors if not t.is_cpu}
-        for block in blocks.values():
-            if (
-                len(blocks) == 1
-                and block.nbytes == flat.nbytes
-                and is_small(flat.dtype, flat.nbytes)
-            ):
+        blocks = {block_of(tensor) for tensor in tensors if not tensor.is_cpu}
+        if len(blocks) == 1 and is_small(flat.dtype, flat.nbytes):
+            (block,) = blocks
+            if block.nbytes == flat.nbytes:
                 block.values = KnownValues(torch.zeros(block.nbytes, dtype=torch.uint8))
         for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors])):
             self.write(tensor, part, assumptions)
@@ -151,7 +150,7 @@ class ValueTracker:
         for tensor, values in zip([*made, *(inputs[position] for position in plan.changed)], found):
             block_of(tensor).values = values
 
-    def _remember(self, key: Any, found: list[KnownValues | None]) -> None:
+    def _remember(self, key: Any, found: ValuesPerTensor) -> None:
         held = [values for values in (*found, *key) if isinstance(values, KnownValues)]
         self._cached_bytes += sum(values.data.nbytes for values in held)
         if self._cached_bytes > _CACHE_BYTES or len(self._cache) > _CACHE_ENTRIES:
@@ -160,18 +159,11 @@ class ValueTracker:
             self._cache[key] = found
 
     def _compute(
-        self,
-        plan: Plan,
-        args: Any,
-        kwargs: Any,
-        inputs: list[Tensor],
-        known: list[KnownValues | None],
-    ) -> list[KnownValues | None]:
+        self, plan: Plan, args: Any, kwargs: Any, inputs: list[Tensor], known: ValuesPerTensor
+    ) -> ValuesPerTensor:
         """The values of the tensors that it makes, and then of those that it changes."""
-        dtypes = [out.dtype for out in plan.made] + [
-            inputs[position].dtype for position in plan.changed
-        ]
-        unknown: list[KnownValues | None] = [None] * len(dtypes)
+        dtypes = [out.dtype for out in plan.outputs(inputs)]
+        unknown: ValuesPerTensor = [None] * len(dtypes)
         unknown_inputs = [position for position in plan.read if known[position] is None]
         selects = operator_name(plan.operator) in _SELECTION_OPERATORS and torch.int64 in dtypes
         if unknown_inputs and selects:
@@ -203,10 +195,8 @@ class ValueTracker:
         except (RuntimeError, IndexError):  # the CPU lacks the kernel, or fails on an assumed value
             return unknown
         new = [out for out in tensors_in(result) if not any(out is old for old in contents)]
-        return [
-            *(KnownValues.of(out, layout, assumptions) for out, layout in zip(new, plan.made)),
-            *changed,
-        ]
+        made = [KnownValues.of(out, layout, assumptions) for out, layout in zip(new, plan.made)]
+        return [*made, *changed]
 
 
 class _OnHost(KnownValues):
@@ -248,7 +238,7 @@ def on_cpu(operator: Any, args: Any, kwargs: Any, contents: list[Tensor]) -> Any
     return operator(*args, **kwargs)
 
 
-def _even_choices(plan: Plan, args: Any, kwargs: Any) -> list[KnownValues | None]:
+def _even_choices(plan: Plan, args: Any, kwargs: Any) -> ValuesPerTensor:
     """Return indices that select all columns equally often.
 
     Each row continues where the previous row stopped. If a row selects every column, row r starts
@@ -261,7 +251,7 @@ def _even_choices(plan: Plan, args: Any, kwargs: Any) -> list[KnownValues | None
         source, dim = source.new_empty(source.numel(), device="meta"), 0
     dim = (-1 if dim is None else dim) % source.ndim
     others = [*source.shape[:dim], *source.shape[dim + 1 :]]
-    found: list[KnownValues | None] = []
+    found: ValuesPerTensor = []
     for out in plan.made:
         if out.dtype != torch.int64 or not is_small(out.dtype, out.nbytes):
             found.append(None)

@@ -79,8 +79,7 @@ class Connection:
 
     def send(self, *event: Any, payload: bytes = b"") -> None:
         with self._lock:
-            head = wire.head(event, payload)
-            self._unsent.append(head)
+            self._unsent.append(wire.head(event, payload))
             self._flush()
             if payload:
                 self._socket.sendall(payload)

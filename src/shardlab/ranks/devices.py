@@ -17,7 +17,9 @@ from shardlab.ranks import gpu_probe, slurm
 from shardlab.ranks.fork_client import python_environment
 from shardlab.torch_private import world_backend
 
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+# By default gloo and NCCL listen on the address of the host's name.
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
 
 # NCCL refuses two ranks with one GPU on one host. So ranks that share a GPU each claim a host of
 # their own, by NCCL_HOSTID, and talk through sockets as ranks on different machines would.
@@ -105,15 +107,11 @@ def choose(local_ranks: int, device_request: DeviceRequest) -> BackendChoice:
     if count >= local_ranks:
         return BackendChoice("nccl", problem)
     if count and device_request.share_gpu:
-        return BackendChoice(
-            "nccl",
-            f"{local_ranks} ranks share {count} GPU{'s' * (count > 1)} over NCCL. They take turns, "
-            f"so this shows correctness and not speed. {problem}".strip(),
-        )
-    need = (
-        "1 rank needs a GPU" if local_ranks == 1 else f"{local_ranks} ranks need {local_ranks} GPUs"
-    )
-    shortage = f"{problem} {need} and torch can use {count}".strip()
+        sharing = f"{local_ranks} ranks share {count} GPU{'s' * (count > 1)} over NCCL"
+        notice = f"{sharing}. They take turns, so this shows correctness and not speed. {problem}"
+        return BackendChoice("nccl", notice.strip())
+    need = "rank needs a GPU" if local_ranks == 1 else f"ranks need {local_ranks} GPUs"
+    shortage = f"{problem} {local_ranks} {need} and torch can use {count}".strip()
     share = "--share-gpu (share_gpu=True in Python)"
     if device_request.demands_gpus:
         asked = device_request.backend == "nccl" or device_request.share_gpu
@@ -121,12 +119,10 @@ def choose(local_ranks: int, device_request: DeviceRequest) -> BackendChoice:
         fixes = f"use fewer ranks, or {share}, or " if count else "use "
         raise InputError(f"{shortage}{where}: {fixes}--cpu (backend='gloo').")
     if count:
-        return BackendChoice(
-            "gloo", f"{shortage}, so they run on the CPU, over gloo. To use NCCL, add {share}."
-        )
-    return BackendChoice(
-        "gloo", problem and f"{problem} Until then, ranks run on the CPU, over gloo."
-    )
+        notice = f"{shortage}, so they run on the CPU, over gloo. To use NCCL, add {share}."
+    else:
+        notice = problem and f"{problem} Until then, ranks run on the CPU, over gloo."
+    return BackendChoice("gloo", notice)
 
 
 def announce(choice: BackendChoice, notify: Callable[[str], object] = print) -> str:
@@ -141,8 +137,7 @@ def rank_environment(
 ) -> dict[str, str]:
     """Return the environment variables for the ranks.
 
-    On one node the launcher has already chosen `backend`. On several, the ranks choose it in
-    `init`.
+    On one node the launcher has chosen `backend`. On several, the ranks choose it in `init`.
     """
     cores = usable_cores()
     environment = python_environment() | {
@@ -152,10 +147,8 @@ def rank_environment(
     }
     if backend == "gloo":
         environment["CUDA_VISIBLE_DEVICES"] = ""
-    # By default gloo and NCCL listen on the address of the host's name.
     if one_node:
-        environment |= {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
-        environment["SHARDLAB_ANNOUNCED"] = "1"
+        environment |= ON_LOOPBACK | {"SHARDLAB_ANNOUNCED": "1"}
     return environment
 
 
@@ -181,16 +174,15 @@ def join(device_request: DeviceRequest) -> torch.device:
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     options: dict[str, Any] = {"rank": rank, "world_size": ranks}
     if local_ranks < ranks:
-        store = next(dist.rendezvous("env://"))[0]
+        shared_store = next(dist.rendezvous("env://"))[0]
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        options["store"] = store = dist.PrefixStore(
-            f"shardlab/{attempt}/{next(_group_counter)}", store
-        )
+        store = dist.PrefixStore(f"shardlab/{attempt}/{next(_group_counter)}", shared_store)
+        options["store"] = store
         choice = _agree_on_backend(store, rank, ranks, local_ranks, device_request)
         is_printer = local_rank == 0
     else:
-        for variable in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
-            os.environ.setdefault(variable, LOOPBACK)
+        for variable, interface in ON_LOOPBACK.items():
+            os.environ.setdefault(variable, interface)
         if "RANK" not in os.environ:
             options["store"] = dist.HashStore()
         choice = choose(local_ranks, device_request)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 from torch.distributed.device_mesh import DeviceMesh
-from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 from shardlab.torch_private import default_device_class, wrap_factories
 from shardlab.trace.patching import around
@@ -90,9 +90,7 @@ def install(
 
     _redirect_tensors(redirect)
     change_arguments(DeviceMesh, device_type=lambda asked: str(redirect(asked)).partition(":")[0])
-    change_arguments(
-        DistributedDataParallel, device_ids=lambda _: None, output_device=lambda _: None
-    )
+    change_arguments(DDP, device_ids=lambda _: None, output_device=lambda _: None)
     for module, table in answers.items():
         for name, answer in table.items():
             patch(module, name, as_function(answer))

@@ -131,10 +131,7 @@ class ForkServer:
             shutil.rmtree(folder, ignore_errors=True)
 
     def kill(self) -> None:
-        """Kill the server from another thread.
-
-        Its owner gets an error, and must still call `close`.
-        """
+        """Kill the server from another thread. Its owner gets an error, and must still `close`."""
         self._process.kill()
 
     def close(self) -> None:

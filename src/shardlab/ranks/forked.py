@@ -57,9 +57,8 @@ def launch(
             "or shardlab.ranks.torchrun, start Python under srun, or pass backend='gloo'."
         )
     mode = Mode.LAUNCH if referee else Mode.LAUNCH_NO_REFEREE
-    request = LaunchRequest(
-        pack_call(fn, args), ranks, announce(choose(ranks, device_request)), mode
-    )
+    packed = pack_call(fn, args)
+    request = LaunchRequest(packed, ranks, announce(choose(ranks, device_request)), mode)
     environment = rank_environment(request.backend, ranks, share_gpu=device_request.share_gpu)
     with warm_fork_server() as fork_server:
         return unpickled(fork(request, fork_server, environment, limit))

@@ -27,6 +27,7 @@ _CPU_BUILD = (
     "This machine has a GPU, but this torch is a CPU-only build: install a CUDA build "
     f"({_INSTALL_HINT})."
 )
+_NO_NCCL = "This torch was built without NCCL: use Linux, or WSL2 on Windows."
 # Distinguishes the probe's report from anything that the driver or srun prints.
 _REPORT_PREFIX = "gpus "
 
@@ -79,16 +80,12 @@ def _inspect() -> GpuReport:
     if not (count := torch.cuda.device_count()):
         return GpuReport()
     if not dist.is_nccl_available():
-        return GpuReport(
-            problem="This torch was built without NCCL: use Linux, or WSL2 on Windows."
-        )
+        return GpuReport(problem=_NO_NCCL)
     # Catch torch's warnings about a GPU: each is a page long.
-    with warnings.catch_warnings(record=True) as messages:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if not torch.cuda.is_available():
-            return GpuReport(
-                problem=_why_cuda_fails([str(warning.message) for warning in messages])
-            )
+            return GpuReport(problem=_why_cuda_fails([str(each.message) for each in caught]))
         built = torch.cuda.get_arch_list()
         found = [torch.cuda.get_device_properties(index) for index in range(count)]
     usable, problem = [], ""

@@ -118,16 +118,14 @@ class Listener:
             rank.line = None
         self.broadcast("where")
         self.poll_until(lambda: all(rank.line or rank.has_ended for rank in self.ranks), 2)
-        silent = Line(
-            "", "inside one long operation" if self.ranks[0].connection else "not started"
-        )
+        has_started = self.ranks[0].connection is not None
+        silent = Line("", "inside one long operation" if has_started else "not started")
         rows = []
         for rank in self.ranks:
             ended = Line("", "has failed" if rank.result is None else "has returned")
             rows.append((rank.number, ended if rank.has_ended else rank.line or silent))
-        return diagnosis.table(rows) + diagnosis.describe_unmatched(
-            self.referee.unmatched_calls(), len(self.ranks)
-        )
+        unmatched = self.referee.unmatched_calls()
+        return diagnosis.table(rows) + diagnosis.describe_unmatched(unmatched, len(self.ranks))
 
     def _accept(self, server: socket.socket) -> None:
         self._selector.register(server.accept()[0], selectors.EVENT_READ, self._handshake)

@@ -25,11 +25,11 @@ ErrorKind = Literal[
 class Run:
     """The result of `launch` or `torchrun`. Each list except `warnings` has one entry per rank."""
 
-    results: list[Any]  # what each rank returned
-    trace: Trace = field(repr=False)  # empty if the referee was off
+    results: list[Any]  # each rank's return value
+    trace: Trace = field(repr=False)  # the ranks' calls, spans and memory; empty without a referee
     warnings: list[str]  # broken NCCL rules, and other likely bugs that did not stop the run
-    referee_stopped: str = field(default="", repr=False)  # why, if it stopped watching early
-    trace_is_cut: bool = field(default=False, repr=False)  # the trace reached its size limit
+    referee_stopped: str = field(default="", repr=False)  # why the referee stopped early, if it did
+    trace_is_cut: bool = field(default=False, repr=False)  # whether the trace hit its size limit
     times: list[RankTime] = field(default_factory=list, repr=False)  # compute and waiting times
 
 
@@ -52,9 +52,10 @@ def format_traceback(error: BaseException) -> str:
 
 
 class RankError(RuntimeError):
-    """A rank raised, crashed or hung. The text is the diagnosis, and `trace` the run so far.
+    """A rank raised an exception, crashed or hung. `trace` has the run up to the failure.
 
-    The text is for people, and may be reworded. Programs branch on `kind`.
+    The message explains the cause, and its wording may change. In code, test `kind` instead: it is
+    "exception", "misuse", "hang", "crash", "killed", "time limit", "resource limit" or "launcher".
     """
 
     def __init__(

@@ -25,6 +25,7 @@ from shardlab.ranks.connection import Connection, connect
 from shardlab.ranks.devices import init
 from shardlab.ranks.packing import pack_result, unpack
 from shardlab.ranks.request import Mode
+from shardlab.ranks.timing import wait_for_gpu
 from shardlab.torch_private import set_env_rendezvous, world_backend
 from shardlab.trace import lines
 
@@ -57,12 +58,6 @@ def use_file_rendezvous(folder: str) -> None:
         yield dist.FileStore(os.path.join(folder, f"store{next(count)}"), ranks), rank, ranks
 
     set_env_rendezvous(rendezvous)
-
-
-def wait_for_gpu() -> None:
-    """Block until the GPU has finished its queued work, if this rank uses a GPU."""
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
 
 
 def _run_job(connection: Connection) -> bytes:

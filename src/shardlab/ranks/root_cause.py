@@ -16,9 +16,8 @@ def find_root_cause(listener: Listener, deadlock_note: str) -> RankError:
         return any(rank.is_lost for rank in ranks) or bool(listener.fork_server.exits)
 
     def own_errors() -> list[Raised]:
-        return [
-            r.error for r in ranks if r.error and not error_messages.is_a_lost_peer(r.error.text)
-        ]
+        errors = [rank.error for rank in ranks if rank.error]
+        return [error for error in errors if not error_messages.is_a_lost_peer(error.text)]
 
     # A rank that loses its connection to a peer is seldom the cause, so wait for a better one.
     listener.poll_until(

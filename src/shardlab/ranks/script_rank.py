@@ -12,7 +12,8 @@ from typing import NoReturn
 
 from shardlab.ranks import cpu_fallback
 from shardlab.ranks.connection import Connection
-from shardlab.ranks.rank import use_file_rendezvous, wait_for_gpu
+from shardlab.ranks.rank import use_file_rendezvous
+from shardlab.ranks.timing import wait_for_gpu
 from shardlab.trace import lines
 
 
@@ -52,10 +53,8 @@ def main(folder: str) -> None:
     os.environ.update(job["environment"])
     use_file_rendezvous(folder)
     recorder = connection.start_recorder().__enter__()
-    if job["no_gpus"]:
-        cpu_fallback.install(
-            job["no_gpus"], lambda text: connection.record("message", {"notice": text})
-        )
+    if no_gpus := job["no_gpus"]:
+        cpu_fallback.install(no_gpus, lambda text: connection.record("message", {"notice": text}))
 
     def finish() -> None:
         if os.getpid() == process and not connection.may_exit.is_set():
@@ -78,8 +77,8 @@ def main(folder: str) -> None:
     except BaseException as error:
         if (isinstance(error, SystemExit) and not error.code) or os.getpid() != process:
             raise
-        if job["no_gpus"]:
-            cpu_fallback.explain(error, job["no_gpus"])
+        if no_gpus:
+            cpu_fallback.explain(error, no_gpus)
         connection.report_error(_without_our_frames(error))
         raise
 

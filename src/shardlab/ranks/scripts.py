@@ -17,7 +17,7 @@ import psutil
 
 from shardlab.errors import InputError
 from shardlab.ranks import error_messages, gpu_probe
-from shardlab.ranks.devices import LOOPBACK, DeviceRequest
+from shardlab.ranks.devices import ON_LOOPBACK, DeviceRequest
 from shardlab.ranks.elastic import PRIVATE_STORE, Flags, private_rendezvous
 from shardlab.ranks.fork_client import ForkServer, python_environment
 from shardlab.ranks.limits import ResourceLimit, wall_clock
@@ -61,11 +61,9 @@ class ScriptRun:
             )
 
     def _count_ranks(self) -> int:
-        options = self.options
-        require_python(options)
-        flags = Flags.parse(
-            [f"--nnodes={options.nnodes}", f"--nproc-per-node={options.nproc_per_node}"]
-        )
+        require_python(self.options)
+        nodes, per_node = self.options.nnodes, self.options.nproc_per_node
+        flags = Flags.parse([f"--nnodes={nodes}", f"--nproc-per-node={per_node}"])
         if flags.nodes > 1:
             raise InputError(
                 "The referee watches one node: leave out --nnodes, and give --nproc-per-node all "
@@ -86,11 +84,10 @@ class ScriptRun:
         return "There are too few GPUs" if usable else "There is no GPU here"
 
     def _environment(self) -> dict[str, str]:
-        defaults = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
-        if self.ranks > 1:
-            defaults["OMP_NUM_THREADS"] = "1"  # torchrun would set this too, with a warning
+        # torchrun would set the number of threads too, but with a warning.
+        threads = {"OMP_NUM_THREADS": "1"} if self.ranks > 1 else {}
         hidden = {"CUDA_VISIBLE_DEVICES": ""} if self.no_gpus else {}
-        return defaults | python_environment() | PRIVATE_STORE | hidden
+        return ON_LOOPBACK | threads | python_environment() | PRIVATE_STORE | hidden
 
     def _request(self) -> LaunchRequest:
         options = self.options
@@ -121,13 +118,11 @@ class ScriptRun:
 
     def run(self) -> Run:
         """Raises `RankError` if the script fails or hangs, or a signal ends it."""
-        terminal = [os.dup(stream) for stream in (0, 1, 2)]
+        request, terminal = self._request(), [os.dup(stream) for stream in (0, 1, 2)]
         with (
             closing(ForkServer(pass_fds=terminal)) as fork_server,
             fork_server.run_folder() as folder,
-            closing(
-                Listener(self._request(), fork_server, folder, None, self._on_message)
-            ) as listener,
+            closing(Listener(request, fork_server, folder, None, self._on_message)) as listener,
             self._catching_signals(),
         ):
             agent = [sys.executable, "-P", str(Path(__file__).with_name("torchrun_agent.py"))]
@@ -144,9 +139,8 @@ class ScriptRun:
                 self.trace_is_cut = listener.referee.trace_is_cut
             self._print_new_warnings(run.warnings)
             let_ranks_exit(listener, 10 * SHUTDOWN_SECONDS)
-            if failure := error_messages.reported_by_torchrun(
-                (folder / "log").read_text(errors="replace")
-            ):
+            log = (folder / "log").read_text(errors="replace")
+            if failure := error_messages.reported_by_torchrun(log):
                 text = f"{error_messages.crash(*failure)} That was after the script's last line."
                 raise RankError(text, run.trace, kind="crash")
             return run

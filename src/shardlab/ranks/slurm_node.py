@@ -38,11 +38,10 @@ def main() -> None:
         def notify(text: str) -> None:
             send("notice", on_this_node(text))
 
+        on_output, on_message = partial(send, "output"), partial(send, "message")
         try:
             node_job = replace(job, flags=Flags.parse([*job.flags.words, *rendezvous]))
-            run = run_on_this_node(
-                node_job, partial(send, "output"), partial(send, "message"), notify
-            )
+            run = run_on_this_node(node_job, on_output, on_message, notify)
         except RankError as error:
             send("error", error)
         except InputError as error:

@@ -45,10 +45,8 @@ def _drain(listener: Listener) -> None:
 
 def _has_failed(listener: Listener) -> bool:
     failed = any(rank.error or rank.is_lost for rank in listener.ranks)
-    referee = listener.referee
-    return bool(
-        referee.mistake() or failed or listener.fork_server.exits or referee.abandoned_call()
-    )
+    referee, exits = listener.referee, listener.fork_server.exits
+    return bool(referee.mistake() or failed or exits or referee.abandoned_call())
 
 
 def _all_ended_or_blocked(listener: Listener) -> bool:

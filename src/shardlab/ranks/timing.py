@@ -16,6 +16,11 @@ def clock(meet: bool = True) -> float:
     """
     if meet and dist.is_initialized():
         dist.barrier()
+    wait_for_gpu()
+    return time.perf_counter()
+
+
+def wait_for_gpu() -> None:
+    """Block until the GPU has finished its queued work, if this rank uses a GPU."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-    return time.perf_counter()

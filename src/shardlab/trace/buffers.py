@@ -54,9 +54,8 @@ class Buffers:
     def release(self, call: int) -> None:
         if not self.claims:
             return
-        kept = {
-            key: [c for c in claims if c.call != call] for key, claims in list(self.claims.items())
-        }
+        by_storage = list(self.claims.items())
+        kept = {key: [c for c in claims if c.call != call] for key, claims in by_storage}
         self.claims = {key: claims for key, claims in kept.items() if claims}
 
     def check(self, tensor: Any, writing: bool) -> None:
@@ -75,9 +74,7 @@ def _written_arguments(operator: Any) -> set[int | str] | None:
     if name in ("_unsafe_view", "record_stream") or torch.Tag.inplace_view in operator.tags:
         return None
     formals = enumerate(operator_arguments(operator))
-    return {
-        key for i, a in formals if a.alias_info and a.alias_info.is_write for key in (i, a.name)
-    }
+    return {key for index, formal in formals if formal.is_write for key in (index, formal.name)}
 
 
 def used_arguments(

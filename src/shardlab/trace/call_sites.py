@@ -42,14 +42,10 @@ _sites: dict[tuple[int, ...], Site] = {}
 def thread_name() -> str:
     """Empty for the main thread, and for autograd's threads, which work for it on a GPU."""
     thread = threading.current_thread()
-    if thread is threading.main_thread() or (is_native(thread) and in_backward()):
+    is_from_cpp = type(thread).__name__ == "_DummyThread"
+    if thread is threading.main_thread() or (is_from_cpp and in_backward()):
         return ""
     return thread.name
-
-
-def is_native(thread: threading.Thread) -> bool:
-    """Return whether C++ code started the thread."""
-    return type(thread).__name__ == "_DummyThread"
 
 
 def _frames(frame: FrameType | None) -> list[FrameType]:
@@ -85,19 +81,15 @@ def _describe(frames: list[FrameType]) -> Site:
         for frame, name in zip(below_user, names)
         if not name.startswith((*_PASS_THROUGH_MODULES, "shardlab.", "shardgrade."))
     ]
-    is_user_call = not between or not lines.is_installed(between[0].f_code.co_filename)
+    installed = [frame for frame in between if lines.is_installed(frame.f_code.co_filename)]
+    is_user_call = not between or between[0] not in installed
     origin, fsdp_depth = origins.identify(names)
-    others = [
-        frame
-        for frame in between
-        if lines.is_installed(frame.f_code.co_filename) and _package(frame) != "torch"
-    ]
-    ends = dict.fromkeys(
-        f"{_package(f)}'s {f.f_code.co_qualname}" for f in others[-1:] + others[:1]
-    )
+    outside_torch = [frame for frame in installed if _package(frame) != "torch"]
+    others = [f"{_package(frame)}'s {frame.f_code.co_qualname}" for frame in outside_torch]
+    library = ", by way of ".join(dict.fromkeys(others[-1:] + others[:1]))
     stack = lines.stack_of((frame, frame.f_lineno) for frame in frames)
     codes: list[object] = [frame.f_code for frame in frames]
-    return Site(stack, is_user_call, origin, ", by way of ".join(ends), fsdp_depth, codes)
+    return Site(stack, is_user_call, origin, library, fsdp_depth, codes)
 
 
 def _package(frame: FrameType) -> str:

@@ -67,11 +67,10 @@ class Clock:
 
     def flush(self) -> None:
         """Send the events that the GPU has reached. It never blocks, so a hung run has a trace."""
+        pending = self._pending
         with self._lock:
-            while (
-                self._pending and not self.capturing and all(map(_has_completed, self._pending[0]))
-            ):
-                self._send(*map(self._as_seconds, self._pending.popleft()))
+            while pending and not self.capturing and all(map(_has_completed, pending[0])):
+                self._send(*map(self._as_seconds, pending.popleft()))
 
     def _as_seconds(self, field: Any) -> Any:
         if not isinstance(field, torch.cuda.Event):

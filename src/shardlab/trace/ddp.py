@@ -47,9 +47,10 @@ def install(recorder: Recorder) -> None:
         register_optimizer_step_post_hook(at_step(_ModelMonitor.after_step))
 
     def at_step(method: Any) -> Any:
-        notify_monitors = patching.hidden(
-            lambda step: [method(w, step) for w in list(monitors.values())]
-        )
+        @patching.hidden
+        def notify_monitors(optimizer: Optimizer) -> None:
+            for monitor in list(monitors.values()):
+                method(monitor, optimizer)
 
         def hook(optimizer: Optimizer, *_: object) -> None:
             if not torch.compiler.is_compiling():
@@ -94,9 +95,8 @@ class _ModelMonitor:
     def _stepped_by(self, optimizer: Optimizer) -> dict[str, torch.Tensor]:
         if optimizer not in self.optimizers and (model := self.model()):
             self.optimizers.add(optimizer)  # it may be for a layer that was added after wrapping
-            self.names = {
-                id(param): name for name, param in _synchronized_parameters(model).items()
-            }
+            shared = _synchronized_parameters(model)
+            self.names = {id(param): name for name, param in shared.items()}
         params = (param for group in optimizer.param_groups for param in group["params"])
         return {self.names[id(param)]: param for param in params if id(param) in self.names}
 
@@ -124,9 +124,8 @@ class _ModelMonitor:
         if is_due and not self.recorder.clock.capturing:
             with self.recorder.inspector.paused():
                 sums = _fingerprints(params)
-            self.recorder.emit(
-                "weights", f"{self.name}, {key}", step, sums, call_sites.current_site("")[0].lines
-            )
+            lines = call_sites.current_site("")[0].lines
+            self.recorder.emit("weights", f"{self.name}, {key}", step, sums, lines)
 
     def _check_finished(self, reducer: Any) -> None:
         if (awaited := parameters_awaited(reducer)) is not None:

@@ -45,9 +45,8 @@ class DetachedGathers:
             shards = call.writes[group_rank : group_rank + 1]
         else:
             size = call.reads[0].numel()
-            shards = [
-                full.view(-1)[group_rank * size : (group_rank + 1) * size] for full in call.writes
-            ]
+            own = slice(group_rank * size, (group_rank + 1) * size)
+            shards = [full.view(-1)[own] for full in call.writes]
         for shard in shards:
             self._mark(shard, call.index)
 

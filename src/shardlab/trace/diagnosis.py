@@ -256,9 +256,7 @@ def describe_unmatched(
 
 
 def positions(calls: list[Call], world_size: int) -> str:
-    shown = "; ".join(
-        f"rank {call.rank} is in its {describe(call, world_size)}" for call in calls[:4]
-    )
+    shown = "; ".join(f"rank {c.rank} is in its {describe(c, world_size)}" for c in calls[:4])
     return f"R{shown[1:]}{'; and so on' if len(calls) > 4 else ''}."
 
 

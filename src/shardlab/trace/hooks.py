@@ -18,14 +18,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from shardlab.torch_private import (
-    NEW_GROUP,
-    at_end_of_backward,
-    below_autograd,
-    in_backward,
-    on_profiling,
-    without_dispatch_modes,
-)
+from shardlab import torch_private
 from shardlab.trace import adam_memory, ddp, interception, patching
 from shardlab.trace.patching import around
 from shardlab.trace.rank_state import PendingCall
@@ -80,6 +73,7 @@ def install(recorder: Recorder) -> None:
 def _watch_handles(recorder: Recorder, nccl_handles: _NcclHandles) -> None:
     handles: WeakKeyDictionary[dist.Work, PendingCall] = WeakKeyDictionary()
     thread, is_measured = recorder.thread, recorder.options.memory
+    below_autograd = torch_private.below_autograd if is_measured else nullcontext
 
     def dropped(call: PendingCall) -> None:
         if not call.done:
@@ -92,7 +86,7 @@ def _watch_handles(recorder: Recorder, nccl_handles: _NcclHandles) -> None:
         thread.from_python = True
         try:
             # Run it as it would run under a dispatch mode, but without the mode's cost.
-            with recorder.inspector.paused(), below_autograd() if is_measured else nullcontext():
+            with recorder.inspector.paused(), below_autograd():
                 work = original(*args, **kwargs)
         finally:
             thread.collecting, thread.from_python = None, False
@@ -139,13 +133,13 @@ def _watch_handles(recorder: Recorder, nccl_handles: _NcclHandles) -> None:
     @around(dist.Work, "get_future")
     def get_future(original: Any, work: dist.Work) -> Any:
         future, call = original(work), handles.pop(work, None)
-        if work in nccl_handles.calls and in_backward():
-            at_end_of_backward(work.wait)  # as DDP does
+        if work in nccl_handles.calls and torch_private.in_backward():
+            torch_private.at_end_of_backward(work.wait)  # as DDP does
         if call is None or call.done:
             return future
         # gloo has only borrowed the tensors, so the callback keeps inputs and outputs alive.
         kept = {"outputs": call.writes or call.reads, "inputs": call.reads}
-        if in_backward():
+        if torch_private.in_backward():
             recorder.wait_as_torch_does(call)
         recorder.release(call)
 
@@ -196,7 +190,7 @@ def _watch_batches(recorder: Recorder, nccl_handles: _NcclHandles) -> None:
 
 
 def _watch_groups(recorder: Recorder) -> None:
-    @around(c10d, NEW_GROUP)
+    @around(c10d, torch_private.NEW_GROUP)
     def new_group(original: Any, ranks: Any = None, *args: Any, **kwargs: Any) -> Any:
         members = sorted(map(int, range(dist.get_world_size()) if ranks is None else ranks))
         is_member = dist.get_rank() in members
@@ -251,7 +245,7 @@ def _watch_worlds(recorder: Recorder) -> None:
 def _watch_tensors(recorder: Recorder) -> None:
     def read(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if recorder.buffers.claims and type(tensor) in (torch.Tensor, torch.nn.Parameter):
-            with without_dispatch_modes():
+            with torch_private.without_dispatch_modes():
                 recorder.buffers.check(tensor, writing=False)
         return original(tensor, *args, **kwargs)
 
@@ -275,7 +269,7 @@ def _watch_profiler_and_graphs(recorder: Recorder) -> None:
         patching.profiling = is_on
         recorder.inspector.update_enabled()
 
-    on_profiling(set_profiling)
+    torch_private.on_profiling(set_profiling)
 
     @around(torch.cuda.CUDAGraph, "capture_begin")
     def begin(original: Any, *args: Any, **kwargs: Any) -> None:

@@ -38,9 +38,7 @@ def install(recorder: Recorder) -> None:
 class _Interceptor:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        self._functional: dict[
-            int, list[PendingCall]
-        ] = {}  # by the storage that `wait_tensor` will get
+        self._functional: dict[int, list[PendingCall]] = {}  # by the storage for `wait_tensor`
 
     def communicate(self, operator: Any, run: Kernel, args: Any, kwargs: Any) -> Any:
         recorder, operation = self.recorder, operations.read(operator, args)

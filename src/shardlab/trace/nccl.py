@@ -58,9 +58,8 @@ class Replay:
 
     def _check(self, receive: Call, send: Call) -> None:
         if receive.peer is None:
-            self._report_violation(
-                [receive], "fails", "NCCL cannot receive from any source: name src."
-            )
+            why = "NCCL cannot receive from any source: name src."
+            self._report_violation([receive], "fails", why)
         channel = receive.group, send.rank, receive.rank
         before, self._latest[channel] = self._latest.get(channel), receive
         if before and before.partner and before.partner.index > send.index:
@@ -83,11 +82,9 @@ class Replay:
         """Explain why a run on NCCL has stalled, if its open calls are in an unsafe order."""
         self._play(is_over=False)
         blocked = self._queues[0].blocked
-        if blocked and all(call.end is None for call in blocked):
-            return (
-                f"The GPUs are blocked in calls that cannot finish.{_explain(blocked, self.ranks)}"
-            )
-        return None
+        if not blocked or any(call.end is not None for call in blocked):
+            return None
+        return f"The GPUs are blocked in calls that cannot finish.{_explain(blocked, self.ranks)}"
 
     def warnings(self) -> list[str]:
         """Return one warning for each rule that the finished run broke."""

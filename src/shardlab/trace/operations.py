@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardlab.torch_private import borrowed_storage, operator_arguments, operator_name
+from shardlab.torch_private import operator_arguments, operator_name, storage_at
 
 # operator -> its kind, the argument that it reads, and the argument that it writes
 OPERATORS = {
@@ -43,8 +43,8 @@ class Operation:
     reads: list[Tensor]
     writes: list[Tensor]
     used_as_is: list[Tensor]  # those that torch hands to the backend without packing them first
-    is_async: bool = True  # where not, NCCL runs it on the current stream and gives no handle
-    device: torch.device = torch.device("cpu")
+    is_async: bool  # if False, NCCL runs it on the current stream and gives no handle
+    device: torch.device
 
 
 @cache
@@ -190,7 +190,8 @@ def borrow(value: Any) -> Any:
     if key not in _borrowed:
         if len(_borrowed) >= MAX_BORROWED:
             _borrowed.clear()
-        storage = borrowed_storage(value.untyped_storage())
+        owner = value.untyped_storage()
+        storage = storage_at(owner.data_ptr(), owner.device, owner.nbytes())
         empty = torch.empty(0, dtype=value.dtype, device=value.device)
         _borrowed[key] = empty.set_(storage, value.storage_offset(), value.shape, value.stride())
     return _borrowed[key]

@@ -58,9 +58,7 @@ class Recorder:
         self.at_end: list[Callable[[], object]] = []
         self._orphans: deque[PendingCall] = deque(maxlen=MAX_ORPHANS)
         self._waits = count()
-        self._inside_nccl: list[
-            PendingCall
-        ] = []  # NCCL's calls that have not yet returned to the host
+        self._inside_nccl: list[int] = []  # the calls in which NCCL is holding the host, by index
         self._blocked_wait: int | None = None  # the wait that reports them as blocked
         self._is_watching_nccl = False
         self._lock = threading.RLock()
@@ -100,12 +98,8 @@ class Recorder:
         site, fsdp_module = call_sites.current_site(thread)
         is_from_cpp = self.thread.collecting is None
         origin = site.origin or (origins.BACKWARD if is_from_cpp and in_backward() else "")
-        more = {
-            "thread": thread,
-            "origin": origin,
-            "fsdp_module": fsdp_module,
-            "library": site.library,
-        }
+        library = site.library
+        more = {"thread": thread, "origin": origin, "fsdp_module": fsdp_module, "library": library}
         fields = fields | {name: value for name, value in more.items() if value}
         fields |= {"group": self.group_prefix + fields["group"], "batch": self.thread.batch}
         if self.beside_nccl and gpu is None:
@@ -114,10 +108,9 @@ class Recorder:
             fields["handling"] = _describe_exception(error)
         if thread:
             self.communicating_threads.add(thread)
+        kind = fields["kind"]
         with self._lock:
-            call = PendingCall(
-                self.count, fields["kind"], start=time.monotonic(), gpu=gpu, site=site
-            )
+            call = PendingCall(self.count, kind, start=time.monotonic(), gpu=gpu, site=site)
             self.count += 1
             self.emit("call", fields, site.lines or _placeholder_line(thread), call.start)
         if gpu is not None:
@@ -183,12 +176,11 @@ class Recorder:
         """Start watching the host. NCCL blocks it until all ranks have connected."""
         with self._lock:
             if not call_sites.thread_name():
-                self._inside_nccl.append(call)
+                self._inside_nccl.append(call.index)
             if not self._is_watching_nccl:
                 self._is_watching_nccl = True
-                threading.Thread(
-                    target=self._watch_nccl, name="shardlab nccl watcher", daemon=True
-                ).start()
+                name = "shardlab nccl watcher"
+                threading.Thread(target=self._watch_nccl, name=name, daemon=True).start()
 
     def leave_nccl(self) -> None:
         if self.thread.batch is None and self._inside_nccl and not call_sites.thread_name():
@@ -202,21 +194,18 @@ class Recorder:
         while _active is self:
             self.clock.flush()
             with self._lock:
-                latest = self._inside_nccl[-1].index if self._inside_nccl else None
+                latest = self._inside_nccl[-1] if self._inside_nccl else None
                 if latest is not None and latest == before and self._blocked_wait is None:
                     self._blocked_wait = next(self._waits)
-                    self.emit(
-                        "held", self._blocked_wait, [call.index for call in self._inside_nccl]
-                    )
+                    self.emit("held", self._blocked_wait, self._inside_nccl)
                 before = latest
             time.sleep(POLL_SECONDS)
 
 
 def _describe_exception(error: Exception) -> str:
     places = [line.place for line in lines.shown(traceback.walk_tb(error.__traceback__))]
-    return f"{type(error).__name__}: {str(error)[:200]}" + "".join(
-        f", from {p}" for p in places[-1:]
-    )
+    where = f", from {places[-1]}" if places else ""
+    return f"{type(error).__name__}: {str(error)[:200]}{where}"
 
 
 def _placeholder_line(thread: str) -> list[Line]:
@@ -233,7 +222,7 @@ def record_with(recorder: Any) -> None:
 def span(name: str) -> Iterator[None]:
     """Mark the `with` block as a named interval in this rank's trace.
 
-    The trace records its duration and its peak memory. Without a referee it does nothing.
+    The trace records the block's duration and peak memory. If the referee is off, it does nothing.
     """
     if _active is None:
         yield
@@ -256,7 +245,7 @@ def count_as_live(nbytes: int) -> None:
 
 
 def live_bytes() -> int:
-    """Return the bytes of all tensors that are alive on this rank. It needs the referee."""
+    """Return the bytes of tensor memory that this rank is using now. The referee must be on."""
     if _active is None or not _active.options.memory:
         raise RuntimeError("Memory is measured by the referee: call this in a launch that has it.")
     return _active.memory.live

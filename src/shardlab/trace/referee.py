@@ -21,7 +21,7 @@ MAX_RECORDS = 100_000  # calls and spans in a trace, of all ranks together: abou
 RECENT = 1_000  # calls of each rank that later events can still refer to
 STOPPED = "The referee stopped"
 # NCCL buffers small messages, so a cycle of waits there is a hang only once it has lasted.
-NCCL_HANG_SECONDS = 0.5  # seconds
+NCCL_HANG_SECONDS = 0.5
 MATCHED_HANG_SECONDS = 10.0  # for matched calls, which might only be slow
 # Faults that may do no harm, and so do not end a run that is not `strict`.
 HARMLESS = ("dropped", "unfinished", "waited twice", "permuted")
@@ -221,9 +221,8 @@ class Referee:
     def _gpus_have_stopped(self) -> bool:
         """Return whether two or more GPUs are stuck in calls that are already matched."""
         oldest = [next(iter(waits.values())) for waits in self._waits if waits]
-        stopped = [
-            w for w in oldest if w.start is not None and _has_lasted(w, MATCHED_HANG_SECONDS)
-        ]
+        reached = [wait for wait in oldest if wait.start is not None]
+        stopped = [wait for wait in reached if _has_lasted(wait, MATCHED_HANG_SECONDS)]
         return len(stopped) > 1 and not any(map(self.matching.waits_for, range(self.ranks)))
 
     def blocked_threads(self, rank: int) -> set[str]:

@@ -69,9 +69,8 @@ class Stopwatch:
                     self._times[last.rank].kept_waiting += min(last.start, wait.end) - wait.start
             for call in wait.calls:
                 if call.matched_calls:  # no data moves until all ranks have made the call
-                    ready = max(
-                        self._settled_until[rank], *(part.start for part in call.matched_calls)
-                    )
+                    starts = [part.start for part in call.matched_calls]
+                    ready = max(self._settled_until[rank], *starts)
                     ends = [part.end for part in call.matched_calls if part.end is not None]
                     end = call.finished or (wait.end if wait.thread else None)
                     (timed if end else bounded).append((ready, end or min(ends, default=ready)))
@@ -99,9 +98,8 @@ def table(times: Sequence[RankTime]) -> str:
 
     rows = [("rank", "compute", "waiting", "hidden communication", "kept others waiting")]
     for rank, time in enumerate(times):
-        compute, waiting, kept = (
-            f"{seconds:.{digits}f}" for seconds in (time.compute, time.waiting, time.kept_waiting)
-        )
+        parts = time.compute, time.waiting, time.kept_waiting
+        compute, waiting, kept = (f"{seconds:.{digits}f}" for seconds in parts)
         rows.append((str(rank), compute, waiting, hidden(time), kept))
     return "\n".join(["Where the time went, in seconds:", format_table(rows), _straggler(times)])
 

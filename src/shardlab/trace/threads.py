@@ -48,8 +48,7 @@ def _find_busy(communicating_threads: set[str]) -> list[BusyThread]:
         is_asleep = modules[0] == "threading" and top.f_locals.get("timeout", 0) is None
         # On a GPU, autograd's threads work for the main thread, which is known to be blocked.
         is_main = name.startswith("Dummy-") and name not in communicating_threads
-        if (in_torch or lines.stack(top)) and not is_asleep and not is_main:
-            found.append(
-                BusyThread(name, lines.stack(top), in_torch or name in communicating_threads)
-            )
+        stack = lines.stack(top)
+        if (in_torch or stack) and not is_asleep and not is_main:
+            found.append(BusyThread(name, stack, in_torch or name in communicating_threads))
     return found

@@ -26,15 +26,15 @@ def _per_rank(function: Callable[..., Any], *columns: list[Any]) -> list[Any]:
 class Trace:
     """The calls, spans and memory of a run. Every list has one entry per rank."""
 
-    calls: list[list[Call]]
-    spans: list[list[Span]]
-    memory: list[list[tuple[float, int]]]  # (time, live tensor bytes), thinned but for its peaks
-    peak_memory: list[int]
-    emulated: Emulated | None = None
+    calls: list[list[Call]]  # the sends, receives and collectives, in the order they were made
+    spans: list[list[Span]]  # the intervals that `span` marked
+    memory: list[list[tuple[float, int]]]  # samples of (time, tensor bytes), which keep the peaks
+    peak_memory: list[int]  # the most bytes of tensor memory in use at one time
+    emulated: Emulated | None = None  # None for a real run
 
     @property
     def roles(self) -> list[int]:
-        """The ranks to display: all ranks of a real run, or one per role of an emulated run."""
+        """The ranks to display. If emulated, one rank per set of ranks that do the same work."""
         return list(self.emulated.roles if self.emulated else range(len(self.calls)))
 
     @property
@@ -44,13 +44,11 @@ class Trace:
     @property
     def messages_sent(self) -> list[int]:
         """Per rank, the number of sends plus the number of collectives in which it sent data."""
-        return _per_rank(
-            lambda calls: sum(c.kind == "send" or c.sent > 0 for c in calls), self.calls
-        )
+        return _per_rank(lambda own: sum(c.kind == "send" or c.sent > 0 for c in own), self.calls)
 
     @property
     def rounds(self) -> int:
-        """The number of sequential send latencies, if a rank sends and receives one at a time."""
+        """The rounds of sends, if each rank can send one message and receive one per round."""
         sends = [call for rank in self.roles for call in self.calls[rank] if call.kind == "send"]
         moments = [(send.start, False, send) for send in sends]
         moments += [(s.partner.end, True, s) for s in sends if s.partner and s.partner.end]
@@ -94,9 +92,8 @@ class Trace:
 
         emulated = self.emulated
         if emulated:
-            marks = [span for rank in emulated.roles for span in marked[rank]] or max(
-                marked, key=len
-            )
+            marks = [span for rank in emulated.roles for span in marked[rank]]
+            marks = marks or max(marked, key=len)
             start, end = min(span.start for span in marks), max(span.end for span in marks)
             pauses = {
                 rank: [
@@ -126,17 +123,13 @@ class Trace:
 
     def to_perfetto(self, path: str | Path) -> None:
         """Write the Trace Event JSON that ui.perfetto.dev opens."""
-        where = f", emulated on {self.emulated.cluster}" if self.emulated else ""
-        world_size, end, events = len(self.calls), self.duration, []
-        for rank in self.roles:
-            records = self.calls[rank], self.spans[rank], self.memory[rank]
-            events += perfetto.rank_events(rank, world_size, f"rank {rank}{where}", *records, end)
+        end = self.duration
+        events = [event for rank in self.roles for event in perfetto.rank_events(self, rank, end)]
         Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
 
     def __repr__(self) -> str:
         messages, sent, peaks = self.messages_sent, self.bytes_sent, self.peak_memory
-        label = (
-            [f"emulated on {self.emulated.cluster}, one rank of each role"] if self.emulated else []
-        )
+        emulated = self.emulated
+        label = [f"emulated on {emulated.cluster}, one rank of each role"] if emulated else []
         rows = [f"{r:4}{messages[r]:10,} {sent[r]:13,} {peaks[r]:13,}" for r in self.roles]
         return "\n".join([*label, "rank  messages    bytes sent   peak memory", *rows])

@@ -40,9 +40,8 @@ class WarningLog:
         if not calls[0].fsdp_module or "modules" in self.found:
             return
         a, *others = sorted(calls, key=lambda call: call.rank)
-        if b := next(
-            (call for call in others if call.fsdp_module not in ("", a.fsdp_module)), None
-        ):
+        differing = (call for call in others if call.fsdp_module not in ("", a.fsdp_module))
+        if b := next(differing, None):
             self.found["modules"] = (
                 f"FSDP has mixed up two modules of one size: rank {a.rank}'s {a.kind} for "
                 f"{a.fsdp_module} was matched with rank {b.rank}'s for {b.fsdp_module}, so each "
