@@ -1,4 +1,7 @@
-"""The families of problems. Each module for part one ends with `HUNT` and `FAMILIES`."""
+"""The families of problems. A module for part one defines a lesson's families, and then its `HUNT`.
+
+A lesson's problems are drawn in the order in which its module defines them.
+"""
 
 from importlib import import_module
 
@@ -15,7 +18,9 @@ def _module(number: str) -> dict:
 
 def of_lesson(lesson: str) -> tuple[Family, ...]:
     if lesson[:2] in PART_ONE:
-        return _module(lesson[:2])["FAMILIES"]
+        module = _module(lesson[:2])
+        defined = [value for value in module.values() if isinstance(value, Family)]
+        return *defined, module["HUNT"].family
     part_two = import_module(f"{__name__}.part_two").FAMILIES
     if lesson[:2] not in part_two:
         raise InputError(f"{lesson} has no problems to draw: choose from 00 to {max(part_two)}.")

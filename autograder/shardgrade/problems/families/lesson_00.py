@@ -20,6 +20,7 @@ from shardlab.show.style import COMPUTE, ERROR
 def fewest_gpus(rng: random.Random) -> Calculation:
     size, (name, gpu), spare = rng.randint(13, 400), draw_gpu(rng), rng.randint(10, 40)
     state, room = 16 * size, gpu.memory - spare  # in GB
+    weights_only = math.ceil(state / 4 / room)
     return calculation(
         f"A model has **{size} billion** parameters. Training it with Adam takes 16 bytes per "
         f"parameter, for the weights, gradients and Adam's state. One {name} has "
@@ -30,9 +31,7 @@ def fewest_gpus(rng: random.Random) -> Calculation:
         working=f"ceil({size} billion * 16 bytes / ({gpu.memory} GB - {spare} GB))",
         mistakes={
             "You left no memory for the activations.": math.ceil(state / gpu.memory),
-            "That holds the weights, but not the gradients and Adam's state.": math.ceil(
-                state / 4 / room
-            ),
+            "That holds the weights, but not the gradients and Adam's state.": weights_only,
             "You rounded down, and the rest of the state needs a GPU too.": state // room,
         },
     )
@@ -55,14 +54,12 @@ def who_deadlocks(rng: random.Random) -> MultipleChoice | None:
     earliest = sorted(range(ranks), key=stuck_at.__getitem__)[: len(cycle)]
     senders = [rank for rank in range(ranks) if calls[rank] == "send to"]
     way = " → ".join(map(str, [*cycle, cycle[0]]))
+    one_extra = "One of those ranks waits for a rank in the cycle, but is not in the cycle."
     groups = [
         (cycle, f"Follow the waits from any rank, and they lead to the cycle {way}."),
         (earliest, "Those ranks stopped first. Look at which rank each one is waiting for."),
         (senders, "Those are the ranks in a send. A receive waits just as a send does."),
-        (
-            order[: len(cycle) + 1],
-            "One of those ranks waits for a rank in the cycle, but is not in the cycle.",
-        ),
+        (order[: len(cycle) + 1], one_extra),
         (order[1 : len(cycle) + 1], "One of those waits for a rank that is not in the list."),
     ]
     options = {f"Ranks {', '.join(map(str, sorted(group)))}": advice for group, advice in groups}
@@ -124,4 +121,3 @@ HUNT = Hunt(
         ),
     ],
 )
-FAMILIES = (fewest_gpus, who_deadlocks, HUNT.family)

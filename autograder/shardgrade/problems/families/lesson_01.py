@@ -19,7 +19,9 @@ from shardlab.show.style import COMMUNICATION
 def ring_time(rng: random.Random) -> Calculation:
     p, size = rng.choice([4, 6, 8, 12, 16, 24, 32]), rng.randint(4, 200)
     latency, rate = rng.randint(10, 60), rng.choice([12.5, 25, 50, 100])
-    alpha, whole = latency * 1e-6, size * MB / (rate * GB)
+    alpha, transfer = latency * 1e-6, size * MB / (rate * GB)
+    one_round = alpha + transfer / p
+    full_messages, p_rounds = 2 * (p - 1) * (alpha + transfer), 2 * (p * alpha + transfer)
     return calculation(
         f"**{p}** ranks sum a tensor of **{size} MB** by a ring all-reduce. A message takes "
         f"**{latency} µs** plus its size divided by **{rate} GB/s**. A rank can send and "
@@ -29,12 +31,10 @@ def ring_time(rng: random.Random) -> Calculation:
         "one chunk, which is 1/p of the tensor.",
         working=f"2 * ({p} - 1) * ({latency} µs + {size} MB / {p} / {rate} GB/s)",
         mistakes={
-            "That is only the reduce-scatter. An all-gather follows.": (p - 1)
-            * (alpha + whole / p),
-            "Each message carries one chunk, not the full tensor.": 2 * (p - 1) * (alpha + whole),
-            "Every round pays the latency.": 2 * (p - 1) * whole / p,
-            "A rank already has its own chunk, so each phase has p - 1 rounds.": 2
-            * (p * alpha + whole),
+            "That is only the reduce-scatter. An all-gather follows.": (p - 1) * one_round,
+            "Each message carries one chunk, not the full tensor.": full_messages,
+            "Every round pays the latency.": 2 * (p - 1) * transfer / p,
+            "A rank already has its own chunk, so each phase has p - 1 rounds.": p_rounds,
         },
     )
 
@@ -131,12 +131,7 @@ HUNT = Hunt(
             "dist.isend, total,",
             "dist.isend, tensor,",
         ),
-        Pitfall(
-            "the buffer is read before the receive's wait()",
-            _WAIT + _ADD,
-            _ADD + _WAIT,
-        ),
+        Pitfall("the buffer is read before the receive's wait()", _WAIT + _ADD, _ADD + _WAIT),
         Pitfall("the wrong buffers are added", "total + received", "tensor + received"),
     ],
 )
-FAMILIES = (ring_time, which_collective, HUNT.family)

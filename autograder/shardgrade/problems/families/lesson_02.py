@@ -21,6 +21,8 @@ def data_parallel_step(rng: random.Random) -> Calculation:
     forward = 10 * rng.randint(3, 15)
     f = forward / 1000
     summing = 2 * (ranks - 1) / ranks * 2 * size / rate
+    half_the_bytes = (3 * m - 2) * f + max(2 * f, summing / 2)
+    every_time = m * (f + max(2 * f, summing))
     return calculation(
         f"**{ranks}** data-parallel ranks share a global batch of **{ranks * b * m}** sequences, "
         f"in microbatches of **{b}**. A microbatch's forward pass takes **{forward} ms**, and its "
@@ -35,10 +37,8 @@ def data_parallel_step(rng: random.Random) -> Calculation:
         f"2 * ({ranks} - 1) / {ranks} * {size} billion * 2 bytes / {rate:g} GB/s)",
         mistakes={
             "The all-reduce overlaps with the last backward pass.": 3 * m * f + summing,
-            "A ring all-reduce sends 2(N - 1)/N of the bytes.": (3 * m - 2) * f
-            + max(2 * f, summing / 2),
-            "The gradients are summed once per step, not once per microbatch.": m
-            * (f + max(2 * f, summing)),
+            "A ring all-reduce sends 2(N - 1)/N of the bytes.": half_the_bytes,
+            "The gradients are summed once per step, not once per microbatch.": every_time,
         },
     )
 
@@ -147,4 +147,3 @@ HUNT = Hunt(
         ),
     ],
 )
-FAMILIES = (data_parallel_step, when_gradients_travel, HUNT.family)

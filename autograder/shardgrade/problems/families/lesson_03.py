@@ -107,4 +107,3 @@ HUNT = Hunt(
         ),
     ],
 )
-FAMILIES = (step_memory, recomputed_memory, HUNT.family)

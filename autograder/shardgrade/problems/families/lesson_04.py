@@ -1,4 +1,4 @@
-"""Model parallelism: who holds what, and the gradients across a cut."""
+"""Model parallelism: what each stage holds, and the gradients that cross a stage boundary."""
 
 import random
 from itertools import combinations, pairwise
@@ -18,6 +18,7 @@ from shardgrade.problems.problem import Calculation, calculation, family
 def last_stage_memory(rng: random.Random) -> Calculation:
     model, p = draw_model(rng), rng.choice([2, 4, 8])
     blocks, table = 12 * model.width**2 * model.layers, model.vocab * model.width
+    twice = 16 * (blocks / p + 2 * table)
     return calculation(
         f"A model has **{model.layers}** blocks of hidden size h = **{model.width:,}**, each "
         f"with 12h² parameters, and a vocabulary of **{model.vocab:,}**. Its head is tied "
@@ -30,8 +31,7 @@ def last_stage_memory(rng: random.Random) -> Calculation:
         "* 16 bytes",
         mistakes={
             "Tied or not, the last stage needs the matrix for its head.": 16 * blocks / p,
-            "The head needs that matrix once. The embedding's copy is on the first stage.": 16
-            * (blocks / p + 2 * table),
+            "The head needs that matrix once. The embedding's copy is on the first stage.": twice,
             "That is the weights in fp32. Add the gradients and moments.": 4 * (blocks / p + table),
         },
     )
@@ -46,6 +46,7 @@ def slowest_stage(rng: random.Random) -> Calculation:
         return [sum(times[start:stop]) for start, stop in pairwise([0, *cuts, len(times)])]
 
     cuts = min(combinations(range(1, len(times)), stages - 1), key=lambda cuts: max(totals(cuts)))
+    mean, equal_counts = sum(times) / stages / 1e3, max(totals((each, 2 * each))) / 1e3
     return calculation(
         f"A model's layers take **{', '.join(map(str, times))}** ms, in this order. Split it into "
         f"**{stages}** stages of consecutive layers, so that the slowest stage is as fast as it "
@@ -55,13 +56,8 @@ def slowest_stage(rng: random.Random) -> Calculation:
         "filling each stage from the left as far as it goes needs a fourth stage.",
         working=f"max({', '.join(map(str, totals(cuts)))}) ms",
         mistakes={
-            "That is the mean, which no partition of these layers reaches.": sum(times)
-            / stages
-            / 1e3,
-            "That gives each stage equally many layers, but not equal time.": max(
-                totals((each, 2 * each))
-            )
-            / 1e3,
+            "That is the mean, which no partition of these layers reaches.": mean,
+            "That gives each stage equally many layers, but not equal time.": equal_counts,
         },
     )
 
@@ -93,9 +89,8 @@ def _case(randn: Randn, padding: int) -> HuntCase:
     x = table[tokens]
     scores = (x @ x.mT / 2).masked_fill(torch.ones(5, 5).triu(1).bool(), -torch.inf)
     logits = (x + scores.softmax(-1) @ x) @ table.T
-    (gradient,) = torch.autograd.grad(
-        F.cross_entropy(logits.mT, targets, ignore_index=padding), table
-    )
+    loss = F.cross_entropy(logits.mT, targets, ignore_index=padding)
+    (gradient,) = torch.autograd.grad(loss, table)
     return HuntCase([(table.detach(), tokens, targets)] * 2, [gradient] * 2)
 
 
@@ -122,4 +117,3 @@ HUNT = Hunt(
         Pitfall("attention is not causal", ", is_causal=True", ""),
     ],
 )
-FAMILIES = (last_stage_memory, slowest_stage, HUNT.family)

@@ -17,6 +17,7 @@ from shardlab.schedule import Costs, Schedule, generate
 @family
 def microbatches_needed(rng: random.Random) -> Calculation:
     p, percent = rng.randint(3, 32), rng.randint(4, 30)
+    of_busy_time = math.ceil((p - 1) * 100 / percent)
     return calculation(
         f"GPipe runs on **{p}** equal stages, and messages take no time. What is the smallest "
         f"number of microbatches with which a rank is idle for at most **{percent}%** of the step?",
@@ -24,9 +25,7 @@ def microbatches_needed(rng: random.Random) -> Calculation:
         why="A rank is idle for (p - 1)/(m + p - 1) of the step. Solve that for m, and round up.",
         working=f"ceil(({p} - 1) * (100 - {percent}) / {percent})",
         mistakes={
-            "(p - 1)/m is a fraction of the busy time, not of the step.": math.ceil(
-                (p - 1) * 100 / percent
-            ),
+            "(p - 1)/m is a fraction of the busy time, not of the step.": of_busy_time,
             "A rank waits for p - 1 stages, not p.": math.ceil(p * (100 - percent) / percent),
         },
     )
@@ -38,7 +37,7 @@ def what_slows_gpipe(rng: random.Random) -> MultipleChoice | None:
     gpipe, slow = generate("gpipe", p, m), rng.randrange(p)
     forwards = [forward * (2 if stage == slow else 1) for stage in range(p)]
     plain = Costs(F=forward, B=2 * forward)
-    # Each rank finishes all its forwards before the next can begin, if it starts with the last.
+    # Rank `slow` runs its forward passes in reverse order, so it waits for all of its inputs.
     crossed = [
         [f"{r}F{i}" for i in (reversed(range(m)) if r == slow else range(m))]
         + [str(action) for action in gpipe.actions(r) if action.kind == "B"]
@@ -131,4 +130,3 @@ HUNT = Hunt(
         ),
     ],
 )
-FAMILIES = (microbatches_needed, what_slows_gpipe, HUNT.family)

@@ -1,4 +1,4 @@
-"""1F1B: what a rank holds, and in what order it works."""
+"""1F1B: a rank's saved activations, and the order of its schedule."""
 
 import random
 from typing import no_type_check
@@ -48,7 +48,7 @@ def which_warm_up(rng: random.Random) -> MultipleChoice | None:
         rows = []
         for rank, warm_up in enumerate(warm_ups):
             row = [f"{rank}B{i}" for i in range(m)]
-            for i in range(m):  # a forward comes after the backwards that are over by then
+            for i in range(m):  # forward pass i comes after i - warm_up backward passes
                 row.insert(i + max(0, i - warm_up), f"{rank}F{i}")
             rows.append(row)
         return of_schedule(Schedule.parse(rows), costs)
@@ -146,4 +146,3 @@ HUNT = Hunt(
         ),
     ],
 )
-FAMILIES = (held_activations, which_warm_up, HUNT.family)

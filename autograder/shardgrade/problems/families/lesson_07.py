@@ -101,4 +101,3 @@ HUNT = Hunt(
         ),
     ],
 )
-FAMILIES = (stashed_weights, updates_seen, HUNT.family)

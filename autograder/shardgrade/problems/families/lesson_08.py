@@ -133,4 +133,3 @@ HUNT = Hunt(
         ),
     ],
 )
-FAMILIES = (interleaved_step, which_placement, HUNT.family)

@@ -1,4 +1,4 @@
-"""Zero bubble and DualPipe: a backward in two halves."""
+"""Zero bubble and DualPipe: the backward pass, split into input and weight gradients."""
 
 import random
 from typing import no_type_check
@@ -19,6 +19,7 @@ def zero_bubble_step(rng: random.Random) -> Calculation:
     m, w = p * rng.randint(2, 3), rng.randint(5, 40)
     f, i = w + rng.randint(1, 20), w + rng.randint(1, 20)
     work = m * (f + i + w)
+    unsplit = (work + (p - 1) * (f + i + w)) / 1000
     return calculation(
         f"**{p}** equal stages run **{m}** microbatches under ZB-1P, which holds no more "
         f"activations than 1F1B. A stage's forward pass takes **{f} ms**. Its backward pass takes "
@@ -29,8 +30,7 @@ def zero_bubble_step(rng: random.Random) -> Calculation:
         "fill part of that wait, which leaves a bubble of (p - 1)(F + I - W).",
         working=f"({m} * ({f} + {i} + {w}) + ({p} - 1) * ({f} + {i} - {w})) ms",
         mistakes={
-            "That is 1F1B, which does not split the backward pass.": (work + (p - 1) * (f + i + w))
-            / 1000,
+            "That is 1F1B, which does not split the backward pass.": unsplit,
             "Within 1F1B's memory some of the bubble stays.": work / 1000,
             "Deferred W actions also fill part of the wait.": (work + (p - 1) * (f + i)) / 1000,
         },
@@ -120,4 +120,3 @@ HUNT = Hunt(
         Pitfall("one use of the weight overwrites the other's gradient", "total +=", "total ="),
     ],
 )
-FAMILIES = (zero_bubble_step, which_split_schedule, HUNT.family)

@@ -1,4 +1,4 @@
-"""Tensor parallelism: its bytes, its time and its all-reduces."""
+"""Tensor parallelism: the bytes and the time of its all-reduces."""
 
 import random
 from typing import no_type_check
@@ -20,8 +20,7 @@ def tensor_parallel_bytes(rng: random.Random) -> Calculation:
     ring = 2 * (p - 1) / p
     return calculation(
         f"A model of **{model.layers}** blocks with hidden size **{model.width:,}** is sharded "
-        f"over **{p}** "
-        "tensor-parallel ranks, as in Megatron-LM, without sequence parallelism. A "
+        f"over **{p}** tensor-parallel ranks, as in Megatron-LM, without sequence parallelism. A "
         f"microbatch has **{b * model.seq:,}** tokens, in bf16. With ring all-reduces, how many "
         "bytes does one rank send for the blocks, in one forward and one backward pass?",
         measure="bytes",
@@ -44,11 +43,10 @@ def tensor_parallel_share(rng: random.Random) -> Calculation:
     ratio = 2 * (p - 1) * rate * 1e12 / (9 * h * gpu.nvlink * GB)
     return calculation(
         f"Blocks with hidden size h = **{h:,}** are sharded over **{p}** tensor-parallel "
-        f"{name}s. A GPU "
-        f"reaches **{rate:,} TFLOP/s**, and sends at **{gpu.nvlink} GB/s**. Forward and backward, "
-        "an unsharded block takes 72h² FLOPs per token, and has four ring all-reduces of h numbers "
-        "per token, in bf16. Nothing overlaps. What share of the block's time goes to "
-        "communication?",
+        f"{name}s. A GPU reaches **{rate:,} TFLOP/s**, and sends at **{gpu.nvlink} GB/s**. Forward "
+        "and backward, an unsharded block takes 72h² FLOPs per token, and has four ring "
+        "all-reduces of h numbers per token, in bf16. Nothing overlaps. What share of the block's "
+        "time goes to communication?",
         measure="share",
         why="For a token, a rank sends 4 · 2(p - 1)/p · 2h bytes, and does 72h²/p FLOPs. "
         "Multiplied by p/h, these are 16(p - 1) and 72h. The share is the communication time "
@@ -105,4 +103,3 @@ HUNT = Hunt(
         ),
     ],
 )
-FAMILIES = (tensor_parallel_bytes, tensor_parallel_share, HUNT.family)

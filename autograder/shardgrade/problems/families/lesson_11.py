@@ -104,4 +104,3 @@ HUNT = Hunt(
         ),
     ],
 )
-FAMILIES = (sequence_parallel_saving, longest_sequence, HUNT.family)

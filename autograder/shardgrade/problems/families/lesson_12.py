@@ -1,4 +1,4 @@
-"""Context parallelism: the ring's bytes, its balance, and merging attention."""
+"""Context parallelism: ring attention's bytes and load balance, and merging its results."""
 
 import random
 from typing import no_type_check
@@ -18,7 +18,7 @@ from shardlab.show.style import FORWARD
 def ring_attention_bytes(rng: random.Random) -> Calculation:
     model, p = draw_model(rng), rng.choice([4, 8, 16])
     length, key_heads = 16_384 * rng.randint(2, 16), rng.choice([2, 4, 8])
-    shard = length / p * 128 * 2  # the bytes of one head
+    shard = length / p * 128 * 2  # the bytes of one head's keys in one shard
     return calculation(
         f"Ring attention runs a sequence of **{length:,}** tokens on **{p}** ranks. The model "
         f"has **{model.heads}** query heads and **{key_heads}** KV heads, each of size 128, in "
@@ -42,7 +42,7 @@ def which_shards(rng: random.Random) -> MultipleChoice | None:
     slow = rng.randrange(p)
 
     def lanes(times: list[list[int]]) -> Lanes:
-        """`times[rank][owner]` is for a rank's queries on that owner's keys."""
+        """`times[rank][owner]` is the time that a rank's queries take on the owner's keys."""
         rows: list[list[Bar]] = [[] for _ in range(p)]
         start = 0
         for lap in range(p):
@@ -102,7 +102,7 @@ def blockwise_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def _case(randn: Randn, scale: float) -> HuntCase:
     q, k, v = randn(3, 12, 4)
-    q[5] = 1e4 * k[2] / k[2].square().sum()  # a score that exp cannot hold
+    q[5] = 1e4 * k[2] / k[2].square().sum()  # a score whose exponential overflows
     scores = (scale * q @ k.T).masked_fill(torch.ones(12, 12).triu(1).bool(), -torch.inf)
     shards = (tensor.chunk(3) for tensor in (q, k, v))
     return HuntCase(list(zip(*shards)), (scores.softmax(-1) @ v).chunk(3))
@@ -134,4 +134,3 @@ HUNT = Hunt(
         ),
     ],
 )
-FAMILIES = (ring_attention_bytes, which_shards, HUNT.family)

@@ -1,4 +1,4 @@
-"""Expert parallelism: capacity, all-to-alls and the way back."""
+"""Expert parallelism: expert capacity, and the all-to-alls of dispatch and combine."""
 
 import random
 from typing import no_type_check
@@ -55,10 +55,8 @@ def all_to_all_bytes(rng: random.Random) -> Calculation:
         "bytes does a rank send to other ranks for this layer, in the forward and backward "
         "passes together?",
         measure="bytes",
-        why=(
-            "Dispatch and combine each have an all-to-all in each pass. In each one, 1/p of the "
-            "rows stay on their rank."
-        ),
+        why="Dispatch and combine each have an all-to-all in each pass. In each one, 1/p of the "
+        "rows stay on their rank.",
         working=f"4 * ({p} - 1) / {p} * {tokens} * {k} * {model.width} * 2 bytes",
         mistakes={
             "There are four all-to-alls: dispatch and combine, in both passes.": 2 * away * once,
@@ -84,7 +82,8 @@ def expert_on_each_rank(x: Tensor, chosen: Tensor, weight: Tensor) -> tuple[Tens
 
 def _case(randn: Randn, factor: int) -> HuntCase:
     x, weights = randn(3, 5, 4), randn(3, 4, 4).requires_grad_()
-    chosen = torch.tensor([[1, 1, 0, 1, 0], [1, 0, 0, 0, 1], [0, 1, 0, 0, 0]])  # nobody takes 2
+    # No token chooses expert 2.
+    chosen = torch.tensor([[1, 1, 0, 1, 0], [1, 0, 0, 0, 1], [0, 1, 0, 0, 0]])
     y = (x[..., None, :] @ weights[chosen]).squeeze(-2)
     (gradients,) = torch.autograd.grad(factor / 2 * y.square().sum((1, 2)).mean(), weights)
     return HuntCase(list(zip(x, chosen, weights.detach())), list(zip(y.detach(), gradients)))
@@ -112,4 +111,3 @@ HUNT = Hunt(
         ),
     ],
 )
-FAMILIES = (dropped_tokens, all_to_all_bytes, HUNT.family)

@@ -14,16 +14,13 @@ from shardgrade.problems.problem import Calculation, MultipleChoice, calculation
 from shardgrade.problems.timelines import Bar, Lanes, reading
 from shardlab.show.style import BACKWARD, COMMUNICATION, FORWARD, OPTIMIZER
 
-_SHARDED = {1: 12, 2: 14, 3: 16}  # bytes of a parameter's 16, by stage
+_SHARDED = {1: 12, 2: 14, 3: 16}  # by stage: how many of a parameter's 16 bytes are sharded
 
 
 @family
 def zero_memory(rng: random.Random) -> Calculation:
-    size, ranks, stage = (
-        draw_billions(rng, 1, 70),
-        rng.choice([4, 8, 16, 32, 64]),
-        rng.randint(1, 3),
-    )
+    size, ranks = draw_billions(rng, 1, 70), rng.choice([4, 8, 16, 32, 64])
+    stage = rng.randint(1, 3)
     sharded = _SHARDED[stage]
     shards = {1: "the optimizer's state", 2: "the gradients too", 3: "everything"}
 
@@ -91,9 +88,8 @@ def which_zero_stage(rng: random.Random) -> MultipleChoice | None:
         now = 0
         for label in labels:
             time, color = looks[label]
-            found["network" if color == COMMUNICATION else "compute"].append(
-                Bar(now, now + time, label, color)
-            )
+            lane = "network" if color == COMMUNICATION else "compute"
+            found[lane].append(Bar(now, now + time, label, color))
             now += time
         return found
 
@@ -149,10 +145,9 @@ def _case(randn: Randn, limit: float) -> HuntCase:
     weight, grads = randn(10), 10 * randn(4, 3, 10)
     mean = grads.mean((0, 1))
     expected = weight - mean * min(1, limit / mean.norm().item())
-    passes, one_pass, for_the_norm = 3 + 1, 9 * 8, 16
-    return HuntCase(
-        [(weight, own) for own in grads], [expected] * 4, passes * one_pass + for_the_norm
-    )
+    transfers, transfer_bytes, norm_bytes = 3 + 1, 9 * 8, 16
+    max_bytes = transfers * transfer_bytes + norm_bytes
+    return HuntCase([(weight, own) for own in grads], [expected] * 4, max_bytes)
 
 
 HUNT = Hunt(
@@ -173,4 +168,3 @@ HUNT = Hunt(
         ),
     ],
 )
-FAMILIES = (zero_memory, zero_bytes, which_zero_stage, HUNT.family)

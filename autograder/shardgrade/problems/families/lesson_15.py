@@ -18,8 +18,10 @@ def utilisation(rng: random.Random) -> Calculation:
     batch, length = 2 ** rng.randint(7, 10), 4 * model.seq
     size = round(12 * model.layers * model.width**2 / BILLION, 1)
     weights, scores = 6 * size * BILLION, 6 * model.layers * model.width * length
-    at_peak = batch * length / (gpus * gpu.tflops * 1e12)  # seconds for one operation a token
+    at_peak = batch * length / (gpus * gpu.tflops * 1e12)  # seconds, for one FLOP per token
     seconds = float(f"{(weights + scores) * at_peak / rng.uniform(0.25, 0.55):.2g}")
+    by_palm = (weights + 2 * scores) * at_peak / seconds
+    recomputed = (4 / 3) * (weights + scores) * (at_peak / seconds)
     return calculation(
         f"A model has **{size} billion** parameters, in L = **{model.layers}** blocks, with h "
         f"= **{model.width:,}**. On **{gpus:,}** {name}s with a peak of "
@@ -33,12 +35,8 @@ def utilisation(rng: random.Random) -> Calculation:
         f"* {length} / ({seconds:g} * {gpus} * {gpu.tflops}e12)",
         mistakes={
             "Attention's FLOPs are missing.": weights * at_peak / seconds,
-            "That is PaLM's count, with the masked scores.": (weights + 2 * scores)
-            * at_peak
-            / seconds,
-            "That counts the recomputation, which MFU leaves out.": (4 / 3)
-            * (weights + scores)
-            * (at_peak / seconds),
+            "That is PaLM's count, with the masked scores.": by_palm,
+            "That counts the recomputation, which MFU leaves out.": recomputed,
         },
     )
 
@@ -61,7 +59,7 @@ def layout_that_fits(rng: random.Random) -> MultipleChoice | None:
             saved = 34 * model.width * model.seq * model.layers / tp / GB
             bubble = 100 * (pp - 1) / (batch // dp)
             if abs((state + saved) / room - 1) < 0.03 or abs(bubble / percent - 1) < 0.03:
-                continue  # rounding must not decide
+                continue  # so close to a limit that rounding could change the answer
             advice = (
                 f"It takes {state:.1f} GB of model state and {saved:.1f} GB of activations, and "
                 f"with m = {batch // dp} its bubble is {bubble:.1f}%."
@@ -76,7 +74,7 @@ def layout_that_fits(rng: random.Random) -> MultipleChoice | None:
         return None
     right = rng.choice(list(fitting))
     options = {right: fitting[right], **dict(rng.sample(list(failing.items()), 4))}
-    if not only_too_large & options.keys():  # it could be answered without a thought of memory
+    if not only_too_large & options.keys():  # memory must be needed to rule out an option
         return None
     question = (
         f"A model has **{size} billion** parameters, in **{model.layers}** blocks, with h = "
@@ -108,15 +106,12 @@ def _case(randn: Randn, limit: float) -> HuntCase:
     cut, copied = randn(2, 2, 5), randn(2, 3)  # by replica, and then by tensor-parallel rank
     scale = min(1, limit / torch.cat([cut.sum(0).flatten(), copied.sum(0)]).norm().item())
     args = [(cut[rank // 2, rank % 2], copied[rank // 2]) for rank in range(4)]
-    return HuntCase(
-        args, [(scale * cut.sum(0)[rank % 2], scale * copied.sum(0)) for rank in range(4)]
-    )
+    expected = [(scale * cut.sum(0)[rank % 2], scale * copied.sum(0)) for rank in range(4)]
+    return HuntCase(args, expected)
 
 
-_ACROSS, _COPIED = (
-    "    dist.all_reduce(squares, group=tp)\n",
-    "    squares += copied.square().sum()\n",
-)
+_ACROSS = "    dist.all_reduce(squares, group=tp)\n"
+_COPIED = "    squares += copied.square().sum()\n"
 HUNT = Hunt(
     program=clip_on_a_mesh,
     contract="Ranks 0 and 1 are one tensor-parallel replica, and ranks 2 and 3 another. A rank has "
@@ -137,4 +132,3 @@ HUNT = Hunt(
         ),
     ],
 )
-FAMILIES = (utilisation, layout_that_fits, HUNT.family)

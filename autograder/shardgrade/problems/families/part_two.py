@@ -12,7 +12,8 @@ def copied_key_heads(rng: random.Random) -> Calculation:
     model, key_heads = draw_model(rng), rng.choice([2, 4])
     h, p = model.width, 8
     head = model.layers * h * 128 * 2  # bytes of one head's matrix, in all blocks
-    queries = 2 * model.heads / p * head  # with the output layer
+    queries = 2 * model.heads / p * head  # the query and output projections
+    split_head = queries + 2 * key_heads / p * head
     return calculation(
         f"A Llama has **{model.layers}** blocks with hidden size **{h:,}**. It has "
         f"**{model.heads}** query heads and **{key_heads}** KV heads, each of "
@@ -24,8 +25,7 @@ def copied_key_heads(rng: random.Random) -> Calculation:
         "each rank has a copy of one complete KV head, with its keys and its values.",
         working=f"{model.layers} * (2 * {model.heads} / {p} + 2) * 128 * {h} * 2 bytes",
         mistakes={
-            "A rank needs a complete KV head, not a part of one.": queries
-            + 2 * key_heads / p * head,
+            "A rank needs a complete KV head, not a part of one.": split_head,
             "A rank needs only the KV head that its queries use.": queries + 2 * key_heads * head,
             "The output projection is missing.": queries / 2 + 2 * head,
         },
@@ -57,6 +57,7 @@ def bytes_between_nodes(rng: random.Random) -> Calculation:
 def overlapped_gather(rng: random.Random) -> Calculation:
     p, matmul, message = rng.choice([4, 8]), 10 * rng.randint(5, 60), 10 * rng.randint(5, 60)
     slower = max(matmul, message)
+    p_messages = (p * slower + matmul) / 1e6
     return calculation(
         f"**{p}** ranks pass their shards of an input around a ring, and multiply each shard. "
         f"One shard's matmul takes **{matmul} µs**, and sending one shard takes "
@@ -69,8 +70,7 @@ def overlapped_gather(rng: random.Random) -> Calculation:
         mistakes={
             "That is with no overlap.": (p * matmul + (p - 1) * message) / 1e6,
             "The last shard must still be multiplied after it arrives.": (p - 1) * slower / 1e6,
-            "The first matmul needs no message, so there are only p - 1.": (p * slower + matmul)
-            / 1e6,
+            "The first matmul needs no message, so there are only p - 1.": p_messages,
         },
     )
 
@@ -80,6 +80,8 @@ def checkpoint_interval(rng: random.Random) -> Calculation:
     gpus, hours = 512 * rng.randint(2, 64), 1000 * rng.randint(20, 80)
     save, restart = 5 * rng.randint(2, 24), rng.randint(3, 15)
     best = math.sqrt(2 * save * 3600 * hours / gpus)
+    with_restart = best * math.sqrt(1 + 60 * restart / save)
+    no_factor = best / 2**0.5
     return calculation(
         f"A job runs on **{gpus:,}** GPUs. Interruptions of any cause happen "
         f"once in **{hours:,} GPU-hours**. A save pauses training for **{save} s**, and a restart "
@@ -91,10 +93,8 @@ def checkpoint_interval(rng: random.Random) -> Calculation:
         working=f"sqrt(2 * {save} s * {hours} h / {gpus})",
         mistakes={
             "That is for one GPU. The job fails far more often.": best * math.sqrt(gpus),
-            "A failure loses half an interval on average, which gives a factor of 2.": best
-            / 2**0.5,
-            "The restart time is not part of the save time.": best
-            * math.sqrt(1 + 60 * restart / save),
+            "A failure loses half an interval on average, which gives a factor of 2.": no_factor,
+            "The restart time is not part of the save time.": with_restart,
         },
     )
 
@@ -103,7 +103,7 @@ def checkpoint_interval(rng: random.Random) -> Calculation:
 def diloco_busy_share(rng: random.Random) -> Calculation:
     size, sites, rate = draw_billions(rng, 1, 20), rng.randint(3, 8), rng.choice([1, 2, 5, 10])
     step, local = rng.randint(10, 60) / 10, 50 * rng.randint(1, 10)
-    meeting = 2 * (sites - 1) / sites * 4 * size / (rate / 8)
+    sync = 2 * (sites - 1) / sites * 4 * size / (rate / 8)
     work = local * step
     return calculation(
         f"**{sites}** sites train a model of **{size} billion** parameters by DiLoCo. A local "
@@ -115,9 +115,9 @@ def diloco_busy_share(rng: random.Random) -> Calculation:
         working=f"{local} * {step} s / ({local} * {step} s + 2 * ({sites} - 1) / {sites} "
         f"* {size} billion * 4 bytes / {rate} Gbit/s)",
         mistakes={
-            "The bandwidth is in bits, and not in bytes.": work / (work + meeting / 8),
-            "A number has 4 bytes, and an all-reduce sends it twice.": work / (work + meeting / 2),
-            "That is for synchronizing after every step.": step / (step + meeting),
+            "The bandwidth is in bits, and not in bytes.": work / (work + sync / 8),
+            "A number has 4 bytes, and an all-reduce sends it twice.": work / (work + sync / 2),
+            "That is for synchronizing after every step.": step / (step + sync),
         },
     )
 

@@ -11,7 +11,7 @@ GB, MB, BILLION = 1e9, 1e6, 1e9
 class DrawnModel(NamedTuple):
     layers: int
     width: int
-    heads: int  # each of 128
+    heads: int  # each of size 128
     vocab: int
     seq: int
 
