@@ -27,9 +27,8 @@ def _expect_bytes(trial: Trial, enough: Callable[[Tensor, int, int], int], advic
     for case, run in trial.runs:
         for rank, (sent, (_, mine)) in enumerate(zip(run.trace.bytes_sent, run.results)):
             allowed = enough(mine, rank, len(run.results))
-            expect(
-                sent <= allowed, f"{case}: rank {rank} sent {sent} bytes, not {allowed}.\n{advice}"
-            )
+            message = f"{case}: rank {rank} sent {sent} bytes, not {allowed}.\n{advice}"
+            expect(sent <= allowed, message)
 
 
 shift = Check(name="ring_shift", lesson=LESSON, calls=MESSAGES)
@@ -47,9 +46,8 @@ def _expect_shifted(trial: Trial, rows: Tensor, case: str) -> None:
         changed = f"{case}: rank {rank}'s own tensor was changed. Receive into a new buffer."
         expect(torch.equal(mine, rows[rank]), changed)
         expect_close(result, rows[rank - 1], f"{case}: rank {rank}'s result", hint)
-        expect(
-            result.dtype == rows.dtype, f"{case}: the result is {result.dtype}, not {rows.dtype}."
-        )
+        message = f"{case}: the result is {result.dtype}, not {rows.dtype}."
+        expect(result.dtype == rows.dtype, message)
 
 
 @shift.criterion("shifts a vector on 2, 3 and 4 ranks", points=2)

@@ -92,10 +92,8 @@ def _broadcasts(trial: Trial, groups: list[RankGroup], any_root: bool) -> Iterat
     for group in groups:
         calls: Calls = {}
         for root in group.members[-2:] if any_root else group.members[:1]:
-            calls[f"src={root}"] = (
-                [trial.randn(trial.vary(6, 5, 9)) for _ in group.members],
-                (root,),
-            )
+            inputs = [trial.randn(trial.vary(6, 5, 9)) for _ in group.members]
+            calls[f"src={root}"] = inputs, (root,)
         yield from _cases(trial, calls, group=group)
 
 
@@ -219,10 +217,8 @@ def _expect_scattered(case: Case) -> None:
             sums = _chunks(torch.stack(case.inputs).sum(0), p)
             done = [i for i, chunk in enumerate(got) if len(chunk) and torch.equal(chunk, sums[i])]
             text = f"{whose} complete sum is in chunk {done[:1]}, not [{index}]."
-            expect(
-                not done,
-                f"{text} Which chunk must rank r send first, so that it receives chunk r last?",
-            )
+            advice = "Which chunk must rank r send first, so that it receives chunk r last?"
+            expect(not done, f"{text} {advice}")
         hint = _sum_hint(case, index, terms)
         expect_close(got[index], sum(terms), f"{whose} chunk {index}", hint)
 
@@ -259,11 +255,11 @@ def _expect_summed(case: Case) -> None:
 
 
 def _ring_check(
-    *,
     name: str,
     does: str,
-    passes: int,
     expect_right: Callable[[Case], None],
+    *,
+    passes: int,
     with_nan: bool = False,
 ) -> Check:
     """Make the check of a collective that goes around the ring `passes` times."""
@@ -296,21 +292,12 @@ def _ring_check(
 
 
 reduce_scatter = _ring_check(
-    name="ring_reduce_scatter",
-    does="sums each rank's chunk",
-    passes=1,
-    expect_right=_expect_scattered,
+    "ring_reduce_scatter", "sums each rank's chunk", _expect_scattered, passes=1
 )
 all_gather = _ring_check(
-    name="ring_all_gather",
-    does="gathers every chunk",
-    passes=1,
-    expect_right=_expect_gathered,
-    with_nan=True,
+    "ring_all_gather", "gathers every chunk", _expect_gathered, passes=1, with_nan=True
 )
-all_reduce = _ring_check(
-    name="ring_all_reduce", does="sums a vector", passes=2, expect_right=_expect_summed
-)
+all_reduce = _ring_check("ring_all_reduce", "sums a vector", _expect_summed, passes=2)
 
 uneven = Check(name="uneven_all_to_all", lesson=LESSON, calls=MESSAGES)
 

@@ -82,19 +82,15 @@ def covers(trial: Trial) -> None:
         seen, lengths = sorted(sum(shards, [])), [len(shard) for shard in shards]
         hint = _cover_hint(size, shards)
         expect(seen == list(range(size)), f"{case}: together they read {seen}.\n{hint}".strip())
-        expect(
-            max(lengths) - min(lengths) <= 1,
-            f"{case}: the lengths {lengths} differ by more than one.",
-        )
+        message = f"{case}: the lengths {lengths} differ by more than one."
+        expect(max(lengths) - min(lengths) <= 1, message)
 
 
 @sampler.criterion("a new shuffle in each epoch", points=1, after=covers)
 def reshuffles(trial: Trial) -> None:
     shares = [shards[0] for _, shards in _epochs(trial)[-3:]]
-    expect(
-        shares[0] != shares[1] != shares[2],
-        "Rank 0 reads the same list in two epochs. Does the shuffle depend on the epoch?",
-    )
+    message = "Rank 0 reads the same list in two epochs. Does the shuffle depend on the epoch?"
+    expect(shares[0] != shares[1] != shares[2], message)
     expect(
         set(shares[0]) != set(shares[1]),
         "Rank 0 always gets the same examples. Shuffle first, and then take this rank's shard.",
@@ -278,9 +274,8 @@ _VOCAB = 11
 
 
 def _language_model(weights: Tensor) -> Any:
-    model = nn.Sequential(
-        nn.Embedding(*weights.shape[1:]), nn.Linear(weights.shape[2], _VOCAB, False)
-    )
+    embedding = nn.Embedding(*weights.shape[1:])
+    model = nn.Sequential(embedding, nn.Linear(weights.shape[2], _VOCAB, False))
     model.load_state_dict({"0.weight": weights[0], "1.weight": weights[1] / 4})
     return model
 
@@ -345,9 +340,8 @@ def _expect_batch(trial: Trial, lengths: list[list[int]], *, group: RankGroup, c
 
 
 def _equal_shares(trial: Trial) -> Run:
-    return _expect_batch(
-        trial, [[12, 12, 12]] * 2, group=TWO, case="3 full microbatches on 2 ranks"
-    )
+    case = "3 full microbatches on 2 ranks"
+    return _expect_batch(trial, [[12, 12, 12]] * 2, group=TWO, case=case)
 
 
 @batch.criterion("equal numbers of real tokens", points=1)
@@ -358,9 +352,8 @@ def equal_shares(trial: Trial) -> None:
 @batch.criterion("unequal numbers of real tokens", points=2, after=equal_shares)
 def uneven_shares(trial: Trial) -> None:
     short = trial.vary(1, 2, 3)
-    _expect_batch(
-        trial, [[12, short], [3, 2], [9, 11]], group=THREE, case="padded microbatches on 3 ranks"
-    )
+    case = "padded microbatches on 3 ranks"
+    _expect_batch(trial, [[12, short], [3, 2], [9, 11]], group=THREE, case=case)
     case = "1 and 3 microbatches, one all padding, in the group [1, 2]"
     _expect_batch(trial, [[short], [7, 0, 12]], group=SUBGROUP, case=case)
 
@@ -433,9 +426,8 @@ def bucket_messages(trial: Trial) -> None:
     run = _expect_bucketed(trial, group=THREE)
     sent = run.trace.within("step 1").messages_sent[0]
     expect(sent == 3, f"3 buckets took {sent} messages. Pack each bucket into one flat tensor.")
-    _expect_one_all_reduce(
-        run, 2 * _problem(trial)[0].nbytes, "Each gradient needs one all-reduce, in its own dtype."
-    )
+    advice = "Each gradient needs one all-reduce, in its own dtype."
+    _expect_one_all_reduce(run, 2 * _problem(trial)[0].nbytes, advice)
 
 
 @buckets.criterion("overlaps with the backward pass", points=2, after=bucket_values)

@@ -267,15 +267,11 @@ def _numbers(trial: Trial, of: Format) -> dict[str, Tensor]:
     normal = low * (high / low) ** uniform(40)
     below = round_to(normal, of).clamp(max=high / 2).clamp(min=low)
     signs = torch.tensor([1.0, -1.0]).repeat(20)
+    vanishing = torch.tensor([0, of.smallest / 2, 1e-300], dtype=torch.float64)
     return {
         "normal": normal * signs,
         "ties": (below + below.log2().floor().exp2() * of.epsilon / 2) * signs,
-        "small": torch.cat(
-            [
-                low * uniform(40) * signs,
-                torch.tensor([0, of.smallest / 2, 1e-300], dtype=torch.float64),
-            ]
-        ),
+        "small": torch.cat([low * uniform(40) * signs, vanishing]),
         "large": high * (1 + 3 * uniform(40) ** 4) * signs,
     }
 
@@ -291,13 +287,10 @@ def _expect_rounded(trial: Trial, kind: str, hint: str) -> None:
         shaped = isinstance(got, Tensor) and got.shape == x.shape
         expect(shaped, f"Return a tensor of x's shape, not {repr(got)[:60]}.")
         if which == kind:
-            for number, value, right in zip(
-                x.tolist(), got.tolist(), round_to(x, of, saturate=True).tolist()
-            ):
-                expect(
-                    value == right,
-                    f"{name}: {number:.9g} became {value:.9g}, not {right:.9g}.\n{hint}",
-                )
+            expected = round_to(x, of, saturate=True).tolist()
+            for number, value, right in zip(x.tolist(), got.tolist(), expected):
+                message = f"{name}: {number:.9g} became {value:.9g}, not {right:.9g}.\n{hint}"
+                expect(value == right, message)
 
 
 @rounding.criterion("ordinary numbers of either sign, in nine formats", points=2)
@@ -405,9 +398,8 @@ def long_sums(trial: Trial) -> None:
     results, start, updates = _outcome(trial, "long sums")
     text = "Small gradients after a large one were lost. Are the microbatches summed in 16 bits?"
     both = "The sums over microbatches and over ranks must both be made in fp32."
-    _expect_masters(
-        results, start + updates.sum((0, 1)), diagnose({text: start + updates[0, 0]}, both)
-    )
+    hint = diagnose({text: start + updates[0, 0]}, both)
+    _expect_masters(results, start + updates.sum((0, 1)), hint)
 
 
 @mixed.criterion("all ranks skip the update if one overflows", points=2, after=steps)
@@ -428,9 +420,7 @@ def overflow(trial: Trial) -> None:
         for rank, results in enumerate(run.results):
             masters, _, verdicts = results[index]
             advice = reason if verdicts[0] else if_it_skipped_twice
-            expect(
-                verdicts == [False, True],
-                f"{case}: rank {rank} returned {verdicts}, not [False, True].\n{advice}",
-            )
+            message = f"{case}: rank {rank} returned {verdicts}, not [False, True].\n{advice}"
+            expect(verdicts == [False, True], message)
             hint = "Only the second step should have changed it."
             expect_close(masters, start - 0.25, f"{case}: rank {rank}'s master weight", hint)

@@ -29,10 +29,8 @@ relay = Check(name="relay_step", lesson=LESSON, forbid=TORCH_PIPELINING, calls=S
 
 def _relayed(trial: Trial) -> list[RankStep]:
     steps = [Step(trial.vary(2, 3, 5))]
-    return [
-        *expect_steps(trial, ranks=2, steps=steps),
-        *expect_steps(trial, ranks=trial.vary(3, 4), steps=steps),
-    ]
+    on_two = expect_steps(trial, ranks=2, steps=steps)
+    return on_two + expect_steps(trial, ranks=trial.vary(3, 4), steps=steps)
 
 
 @relay.criterion("the loss and gradients match the single-device baseline", points=3)
@@ -44,10 +42,8 @@ def relays(trial: Trial) -> None:
 def relays_anything(trial: Trial) -> None:
     steps = [Step(trial.vary(4, 5, 6), padded=True), Step(2, accumulates=True)]
     first, *_ = expect_steps(trial, ranks=2, steps=steps)
-    expect(
-        first.returned is None,
-        f"{first.case}: rank 0 returned {brief(first.returned)}, not None. It has no loss.",
-    )
+    message = f"{first.case}: rank 0 returned {brief(first.returned)}, not None. It has no loss."
+    expect(first.returned is None, message)
     expect_steps(trial, ranks=1, steps=steps)
 
 
@@ -71,9 +67,8 @@ def _balances(layers: int, stages: int) -> Iterator[list[int]]:
 
 
 def _expect_balance(got: Any, layers: int, stages: int, case: str) -> None:
-    expect(
-        is_sequence(got, of=int), f"{case}: it returned {brief(got)}, not a list of layer counts."
-    )
+    message = f"{case}: it returned {brief(got)}, not a list of layer counts."
+    expect(is_sequence(got, of=int), message)
     expect(len(got) == stages, f"{case}: {brief(got)} has {len(got)} stages, not {stages}.")
     expect(min(got) >= 1, f"{case}: {got} leaves a stage empty.")
     expect(sum(got) == layers, f"{case}: {got} adds up to {sum(got)} layers, not {layers}.")
@@ -84,7 +79,7 @@ partition = Check(name="best_partition", lesson=LESSON, seconds=6)
 
 def _partitions(trial: Trial) -> Iterator[tuple[list[int], int, Any, str]]:
     cases = [([1, 2, 2, 2, 9], 2), ([9, 1, 1, 1], 3), ([4, 5], 2), ([3, 1, 2], 1)]
-    cases.append(([4, 5, 5, 5, 9, 6], 3))  # the most even cut is not the best
+    cases.append(([4, 5, 5, 5, 9, 6], 3))  # the most even partition is not the best
     for _ in range(25):
         costs = [trial.rng.randint(1, 20) for _ in range(trial.rng.randint(5, 10))]
         cases.append((costs, trial.rng.randint(2, 5)))
@@ -164,9 +159,8 @@ def fits(trial: Trial) -> None:
     for (_, sizes, stages, _), fit, got, case in results:
         expect(got is not None, f"{case}: it returned None, but a partition fits.{hint}")
         _expect_balance(got, len(sizes), stages, case)
-        expect(
-            list(got) in fit, f"{case}: {got} is over the limit, with sizes {_totals(sizes, got)}."
-        )
+        message = f"{case}: {got} is over the limit, with sizes {_totals(sizes, got)}."
+        expect(list(got) in fit, message)
 
 
 @budget.criterion("no other partition that fits is faster", points=2, after=fits)
@@ -236,9 +230,8 @@ def tied_bytes(trial: Trial) -> None:
         for rank, (sent, result) in enumerate(zip(run.trace.bytes_sent, run.results)):
             allowed = result[1].nbytes if result else 0
             advice = "One gradient is enough." if result else "Middle ranks need not send."
-            expect(
-                sent <= allowed, f"{case}: rank {rank} sent {sent} bytes, not {allowed}. {advice}"
-            )
+            message = f"{case}: rank {rank} sent {sent} bytes, not {allowed}. {advice}"
+            expect(sent <= allowed, message)
 
 
 tied.safe_on_nccl(points=1, after=ties)

@@ -46,10 +46,8 @@ def fills_then_drains(trial: Trial) -> None:
         p, m = result.schedule.ranks, result.schedule.microbatches
         for rank in range(p):
             kinds = "".join(action.kind for action in result.schedule.actions(rank))
-            expect(
-                kinds == "F" * m + "B" * m,
-                f"{case}: rank {rank} runs {kinds}. Every F must come first.",
-            )
+            message = f"{case}: rank {rank} runs {kinds}. Every F must come first."
+            expect(kinds == "F" * m + "B" * m, message)
         expect(
             result.makespan == 3 * (m + p - 1),
             f"{case}: the step takes {result.makespan}, not {3 * (m + p - 1)}.\n"
@@ -113,10 +111,8 @@ step = Check(name="gpipe_step", lesson=LESSON, forbid=TORCH_PIPELINING, calls=ST
 
 def _stepped(trial: Trial) -> list[RankStep]:
     m = trial.vary(3, 4, 5)
-    return [
-        *expect_steps(trial, ranks=2, steps=[Step(2 * m, m)]),
-        *expect_steps(trial, ranks=3, steps=[Step(4, 2)]),
-    ]
+    on_two = expect_steps(trial, ranks=2, steps=[Step(2 * m, m)])
+    return on_two + expect_steps(trial, ranks=3, steps=[Step(4, 2)])
 
 
 @step.criterion("the loss and gradients match the single-device baseline", points=3)
@@ -131,9 +127,8 @@ def steps(trial: Trial) -> None:
 )
 def steps_anything(trial: Trial) -> None:
     batch = trial.vary(8, 7, 10)
-    expect_steps(
-        trial, ranks=3, steps=[Step(batch, 3), Step(6, 4), Step(6, 3, padded=True), Step(2, 1)]
-    )
+    uneven = [Step(batch, 3), Step(6, 4), Step(6, 3, padded=True), Step(2, 1)]
+    expect_steps(trial, ranks=3, steps=uneven)
     expect_steps(trial, ranks=1, steps=[Step(4, 2), Step(4, 2, accumulates=True)])
 
 
@@ -216,10 +211,8 @@ def _layered(trial: Trial, attention: str) -> dict:
         hint = (
             "\nA GPT2Block returns a tensor, so output[0] drops the batch axis." if indexed else ""
         )
-        expect(
-            got == (3, 5, wanted),
-            f"Layer {number} returned {got}, not a tensor of shape {(3, 5, wanted)}.{hint}",
-        )
+        message = f"Layer {number} returned {got}, not a tensor of shape {(3, 5, wanted)}.{hint}"
+        expect(got == (3, 5, wanted), message)
     body = nn.Sequential(*model.blocks)
     mistakes = {
         "That leaves out the position embedding.": model.head(body(model.embed.tokens(tokens))),
@@ -247,9 +240,8 @@ def causal(trial: Trial) -> None:
 )
 def unshared(trial: Trial) -> None:
     own = _layered(trial, "sdpa")
-    expect(
-        not own["shared"], "Two layers share a weight, which torchgpipe refuses: untie the head."
-    )
+    message = "Two layers share a weight, which torchgpipe refuses: untie the head."
+    expect(not own["shared"], message)
     expect(
         own["missing"] <= 0,
         f"{own['missing']} weights are not trainable parameters of any layer. A module must be an "

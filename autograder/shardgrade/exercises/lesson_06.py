@@ -36,9 +36,8 @@ row = Check(name="one_f_one_b", lesson=LESSON)
 
 
 def _usual(trial: Trial) -> Iterator[tuple[str, Simulation]]:
-    return one_stage_per_rank(
-        trial, [(2, 3), (4, trial.vary(8, 7, 9)), (trial.vary(5, 6), 12), (1, 3)]
-    )
+    shapes = [(2, 3), (4, trial.vary(8, 7, 9)), (trial.vary(5, 6), 12), (1, 3)]
+    return one_stage_per_rank(trial, shapes)
 
 
 def _expect_on_time(case: str, result: Simulation) -> None:
@@ -49,10 +48,8 @@ def _expect_on_time(case: str, result: Simulation) -> None:
         advice = "\nA rank waits if its warm-up is too short."
     elif any(own <= following and own < m for own, following in pairwise(leading)):
         advice = "\nA rank waits if its warm-up is no longer than the next rank's."
-    expect(
-        result.makespan <= best,
-        f"{case}: the step takes {result.makespan}, and GPipe's takes {best}.{advice}",
-    )
+    message = f"{case}: the step takes {result.makespan}, and GPipe's takes {best}.{advice}"
+    expect(result.makespan <= best, message)
 
 
 def _expect_in_flight(case: str, rank: int, kinds: Sequence[str], p: int, m: int) -> int:
@@ -154,10 +151,8 @@ step = Check(name="one_f_one_b_step", lesson=LESSON, forbid=TORCH_PIPELINING, ca
 
 def _stepped(trial: Trial) -> list[RankStep]:
     steps = [Step(8, 4), Step(2 * (many := trial.vary(12, 11, 13)), many)]
-    return [
-        *expect_steps(trial, ranks=2, steps=[Step(6, 3)]),
-        *expect_steps(trial, ranks=3, steps=steps),
-    ]
+    on_two = expect_steps(trial, ranks=2, steps=[Step(6, 3)])
+    return on_two + expect_steps(trial, ranks=3, steps=steps)
 
 
 @step.criterion("the loss and gradients match the single-device baseline", points=3)
@@ -170,9 +165,8 @@ def steps(trial: Trial) -> None:
 )
 def steps_anything(trial: Trial) -> None:
     batch = trial.vary(8, 7, 10)
-    expect_steps(
-        trial, ranks=4, steps=[Step(2, 1), Step(4, 2), Step(batch, 3, padded=True), Step(7, 5)]
-    )
+    uneven = [Step(2, 1), Step(4, 2), Step(batch, 3, padded=True), Step(7, 5)]
+    expect_steps(trial, ranks=4, steps=uneven)
     expect_steps(trial, ranks=1, steps=[Step(4, 2), Step(4, 2, accumulates=True)])
 
 

@@ -56,16 +56,14 @@ def flushed(trial: Trial) -> None:
 
 @seen.criterion("the versions are right with weight stashing", points=1)
 def stashed(trial: Trial) -> None:
-    _expect_versions(
-        trial, "stash", "Count the backward passes that this rank runs before this forward pass."
-    )
+    advice = "Count the backward passes that this rank runs before this forward pass."
+    _expect_versions(trial, "stash", advice)
 
 
 @seen.criterion("the versions are right with 2BW", points=1)
 def buffered(trial: Trial) -> None:
-    _expect_versions(
-        trial, "2bw", "Every rank is one update behind the version that a flush would give."
-    )
+    advice = "Every rank is one update behind the version that a flush would give."
+    _expect_versions(trial, "2bw", advice)
 
 
 def _mark(weight: Any) -> tuple[float, ...]:

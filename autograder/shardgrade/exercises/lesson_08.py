@@ -41,9 +41,8 @@ def _expect_placed(trial: Trial, shapes: list[tuple[int, int, int]]) -> None:
 
 @place.criterion("the stages are assigned to the ranks round-robin", points=1)
 def places(trial: Trial) -> None:
-    _expect_placed(
-        trial, [(2, 2, 8), (2, 4, 8), (3, 2, 6 * trial.vary(3, 2, 4)), (4, 1, 8), (1, 3, 6)]
-    )
+    shapes = [(2, 2, 8), (2, 4, 8), (3, 2, 6 * trial.vary(3, 2, 4)), (4, 1, 8), (1, 3, 6)]
+    _expect_placed(trial, shapes)
 
 
 table = Check(name="microbatch_table", lesson=LESSON)

@@ -59,10 +59,8 @@ def _expect_split(trial: Trial, shape: tuple[int, ...], uses: int, halve: bool =
     assert inputs.grad is not None and weight.grad is not None
     for i in range(len(inputs)):
         expect_close(report["outputs"][i], y[i], f"{case}: the output", atol=1e-4)
-        what = f"{case}: the input's gradient"
-        expect_close(
-            report["input gradients"][i], inputs.grad[i], what, "I computes dY A.", atol=1e-4
-        )
+        got, what = report["input gradients"][i], f"{case}: the input's gradient"
+        expect_close(got, inputs.grad[i], what, "I computes dY A.", atol=1e-4)
     expected = weight.grad / (1 + halve)
     doubled = "That is counted twice. Does I deliver the weight's gradient as well as W?"
     if halve:
@@ -105,9 +103,8 @@ zb = Check(name="zb1p_row", lesson=LESSON)
 
 
 def _zero_bubbles(trial: Trial) -> Iterator[tuple[str, Simulation]]:
-    return one_stage_per_rank(
-        trial, [(2, 4), (4, trial.vary(8, 9, 10)), (trial.vary(5, 6), 12), (1, 2)]
-    )
+    shapes = [(2, 4), (4, trial.vary(8, 9, 10)), (trial.vary(5, 6), 12), (1, 2)]
+    return one_stage_per_rank(trial, shapes)
 
 
 def _why_slow(result: Simulation) -> str:
@@ -149,10 +146,8 @@ def fast(trial: Trial) -> None:
 def small(trial: Trial) -> None:
     for case, result in _zero_bubbles(trial):
         peak, p = max(result.peak_in_flight), result.schedule.ranks
-        expect(
-            peak <= p,
-            f"{case}: a rank holds {peak} microbatches. Each stays in flight until its W.",
-        )
+        message = f"{case}: a rank holds {peak} microbatches. Each stays in flight until its W."
+        expect(peak <= p, message)
 
 
 @zb.criterion("it works with fewer microbatches than ranks", points=1, after=fast)
@@ -208,10 +203,8 @@ def _dualpipes(trial: Trial) -> Iterator[tuple[str, Simulation]]:
         case, rows = f"p = {p}, m = {m}", []
         for rank in range(p):
             words = answers[min(rank, p - 1 - rank), p // 2, m // 2]
-            expect(
-                is_sequence(words, of=str),
-                f"{case}: it returned {brief(words)}, not a list of codes.",
-            )
+            message = f"{case}: it returned {brief(words)}, not a list of codes."
+            expect(is_sequence(words, of=str), message)
             rows.append(_numbered(words, rank, p, m, case))
         yield case, simulated(rows, case, m, p, "Each copy needs n forward and n backward passes.")
 
@@ -283,10 +276,8 @@ def _designs(trial: Trial) -> Iterator[tuple[str, Uneven, Simulation]]:
 def within(trial: Trial) -> None:
     for case, problem, result in _designs(trial):
         peak = max(result.peak_in_flight)
-        expect(
-            peak <= problem.limit,
-            f"{case}: {peak} are in flight, over the limit of {problem.limit}.",
-        )
+        message = f"{case}: {peak} are in flight, over the limit of {problem.limit}."
+        expect(peak <= problem.limit, message)
 
 
 @uneven.criterion("the schedule is faster than ZB-1P", points=1, after=within)
@@ -295,9 +286,8 @@ def beats(trial: Trial) -> None:
         known = simulate(generate("zb1p", 3, 6), problem.costs).makespan
         advice = " ZB-1P looks at neither the costs nor the spare memory."
         advice *= result.makespan == known
-        expect(
-            result.makespan < known, f"{case}: it takes {result.makespan}, ZB-1P {known}.{advice}"
-        )
+        message = f"{case}: it takes {result.makespan}, ZB-1P {known}.{advice}"
+        expect(result.makespan < known, message)
 
 
 @uneven.criterion("the makespan is within 2% of the proven optimum", points=2, after=beats)

@@ -1,6 +1,7 @@
 """Lesson 10: the operators, layers and loss of tensor parallelism."""
 
 import math
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -39,41 +40,36 @@ def _all_reduce_bytes(tensor: Tensor, ranks: int) -> float:
     return 2 * (ranks - 1) / ranks * tensor.nbytes
 
 
-def _operator_cases(trial: Trial, p: int) -> list[list[RankCase]]:
-    rows, cases = trial.vary(6, 12, 18), []
+def _operator_cases(trial: Trial, p: int) -> Iterator[RankCase]:
+    rows = trial.vary(6, 12, 18)
     for layout in ("contiguous", "transposed"):
         xs, grads = draw(trial, 2, p, rows, 5)
         if layout == "transposed":
             xs, grads = xs.mT, grads.mT
         total, budget = xs.sum(0), _all_reduce_bytes(xs[0], p)
-        enters, leaves = [], []
         for x, grad in zip(xs, grads):
             known = {"the output": {"In the forward pass, f returns its input.": total}}
             known["x"] = {UNREDUCED: grad}
             case, args = f"f on a {layout} tensor", {"which": 0, "x": x}
-            enters.append(
-                RankCase(case, args, {"the output": x}, grad, {"x": grads.sum(0)}, budget, known)
-            )
+            yield RankCase(case, args, {"the output": x}, grad, {"x": grads.sum(0)}, budget, known)
+        for x in xs:
             known = {"the output": {"That is the mean; the partial sums must be added.": total / p}}
             known["x"] = {TWICE: p * grads[0]}
             case, args = f"g on a {layout} tensor", {"which": 1, "x": x}
             outputs = {"the output": total}
-            leaves.append(RankCase(case, args, outputs, grads[0], {"x": grads[0]}, budget, known))
-        cases += [enters, leaves]
-    return [*cases, _residual_case(trial, p)]
+            yield RankCase(case, args, outputs, grads[0], {"x": grads[0]}, budget, known)
+    yield from _residual_case(trial, p)
 
 
-def _residual_case(trial: Trial, p: int) -> list[RankCase]:
+def _residual_case(trial: Trial, p: int) -> Iterator[RankCase]:
     x, grads = draw(trial, 6, 5), draw(trial, p, 6, 5)
     advice = (
         "The gradient of x's other use was summed too. All-reduce only the gradient of f's output."
     )
     args, known = {"which": 0, "x": x, "residual": True}, {"x": {advice: 2 * grads.sum(0)}}
     outputs, budget = {"the output": 2 * x}, _all_reduce_bytes(x, p)
-    return [
-        RankCase("f(x) + x", args, outputs, grad, {"x": grads.sum(0) + grad}, budget, known)
-        for grad in grads
-    ]
+    for grad in grads:
+        yield RankCase("f(x) + x", args, outputs, grad, {"x": grads.sum(0) + grad}, budget, known)
 
 
 def _call_operator(answer: Answer, args: dict[str, Any], group: Any) -> Any:
@@ -100,15 +96,13 @@ operators.bytes_sent(
 )
 
 
-def _row_cases(trial: Trial, p: int) -> list[list[RankCase]]:
+def _row_cases(trial: Trial, p: int) -> Iterator[RankCase]:
     outputs, inputs = trial.vary(6, 12), p * trial.vary(20, 17, 23)
-    cases = []
     for leading in [(2, 3), (4,), ()]:
         x, weight = draw(trial, *leading, inputs), draw(trial, outputs, inputs)
         bias, grad_output = draw(trial, outputs), draw(trial, *leading, outputs)
         full = {"input": x, "weight": weight, "bias": bias}
         out, grads = differentiate(F.linear, full, grad_output)
-        by_rank = []
         for rank in range(p):
             own_x, own_weight, grad_x, grad_weight = (
                 t.chunk(p, -1)[rank].clone() for t in (x, weight, grads["input"], grads["weight"])
@@ -125,11 +119,7 @@ def _row_cases(trial: Trial, p: int) -> list[list[RankCase]]:
             case, budget = f"x of shape {tuple(own_x.shape)}", _all_reduce_bytes(out, p)
             args = {"x": own_x, "weight": own_weight, "bias": bias}
             wanted = {"x": grad_x, "weight": grad_weight, "bias": grads["bias"]}
-            by_rank.append(
-                RankCase(case, args, {"the output": out}, grad_output, wanted, budget, known)
-            )
-        cases.append(by_rank)
-    return cases
+            yield RankCase(case, args, {"the output": out}, grad_output, wanted, budget, known)
 
 
 row = ShardedCheck(
@@ -176,7 +166,7 @@ fused.criterion("shards a weight by heads", points=2)(lambda trial: _expect_head
 fused.criterion("shards a bias", points=1)(_expect_heads)
 
 
-def _attention_cases(trial: Trial, p: int) -> list[list[RankCase]]:
+def _attention_cases(trial: Trial, p: int) -> Iterator[RankCase]:
     length, h, heads = trial.vary(5, 4, 7), 24, trial.vary(12, 6)
     shapes = {"x": (2, length, h), "qkv": (3 * h, h), "qkv_bias": (3 * h,)}
     shapes |= {"out": (h, h), "out_bias": (h,)}
@@ -200,7 +190,6 @@ def _attention_cases(trial: Trial, p: int) -> list[list[RankCase]]:
     if h % (heads * p) == 0:
         advice = "`heads` counts the full layer's heads; this rank has only 1/p of them."
         wrong[advice] = attend(h // heads // p, True, **full)
-    by_rank = []
     for rank in range(p):
         args: dict[str, Any] = shard_of(full, rank)
         partial_sum = differentiate(attend, args, grad_output)[1]["x"]
@@ -208,12 +197,8 @@ def _attention_cases(trial: Trial, p: int) -> list[list[RankCase]]:
         known = {"the output": wrong | alone, "x": {UNREDUCED: partial_sum, TWICE: p * grads["x"]}}
         budget, outputs = 2 * _all_reduce_bytes(out, p), {"the output": out}
         args["heads"] = heads
-        by_rank.append(
-            RankCase(
-                f"{heads} heads", args, outputs, grad_output, shard_of(grads, rank), budget, known
-            )
-        )
-    return [by_rank]
+        wanted = shard_of(grads, rank)
+        yield RankCase(f"{heads} heads", args, outputs, grad_output, wanted, budget, known)
 
 
 attention = ShardedCheck(
@@ -256,9 +241,9 @@ def _gathers_logits(result: RankResult) -> str:
     return "Do not gather the logits: reduce a few numbers for each token." if is_logits else ""
 
 
-def _loss_cases(trial: Trial, p: int) -> list[list[RankCase]]:
-    vocab, cases = trial.vary(47, 53, 59), []
-    bounds = [*range(0, vocab, math.ceil(vocab / p)), vocab]  # as `torch.chunk` cuts
+def _loss_cases(trial: Trial, p: int) -> Iterator[RankCase]:
+    vocab = trial.vary(47, 53, 59)
+    bounds = [*range(0, vocab, math.ceil(vocab / p)), vocab]  # as `torch.chunk` splits
     for case, is_padded, is_large in [
         ("plain logits", False, False),
         ("padded targets", True, False),
@@ -266,7 +251,7 @@ def _loss_cases(trial: Trial, p: int) -> list[list[RankCase]]:
     ]:
         logits = draw(trial, 12, vocab) * (3000 if is_large else 2)
         targets = torch.randint(vocab, (12,), generator=trial.generator)
-        edges = [column for start, stop in zip(bounds, bounds[1:]) for column in (start, stop - 1)]
+        edges = [column for start, stop in pairwise(bounds) for column in (start, stop - 1)]
         targets[: len(edges)] = torch.tensor(edges)
         if is_padded:
             targets[-3:] = IGNORE
@@ -283,18 +268,16 @@ def _loss_cases(trial: Trial, p: int) -> list[list[RankCase]]:
         }
         if not (is_padded or is_large):
             wrong |= _wrong_losses(logits, targets, bounds)
-        by_rank, overflow = [], OVERFLOW if is_large else ""
-        for start, stop in zip(bounds, bounds[1:]):
+        overflow = OVERFLOW if is_large else ""
+        for start, stop in pairwise(bounds):
             own = grad[:, start:stop]
             known = {"the loss": wrong, "logits": {TWICE: p * own}}
             args = {"logits": logits[:, start:stop].clone(), "targets": targets, "start": start}
             budget = 4 * _all_reduce_bytes(targets, p)
             outputs, grads = {"the loss": loss}, {"logits": own}
-            by_rank.append(
-                RankCase(case, args, outputs, grad_output, grads, budget, known, overflow=overflow)
+            yield RankCase(
+                case, args, outputs, grad_output, grads, budget, known, overflow=overflow
             )
-        cases.append(by_rank)
-    return cases
 
 
 entropy = ShardedCheck(

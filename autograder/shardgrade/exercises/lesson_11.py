@@ -1,5 +1,6 @@
 """Lesson 11: sequence parallelism, and its effects on gradients and on dropout."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -34,13 +35,13 @@ def _gather_bytes(full: Tensor, ranks: int) -> float:
     return (ranks - 1) / ranks * full.nbytes
 
 
-def _operator_cases(trial: Trial, p: int) -> list[list[RankCase]]:
+def _operator_cases(trial: Trial, p: int) -> Iterator[RankCase]:
     shape = (p * trial.vary(2, 3, 4), 2 * p, 5)
     full, partial_sums = draw(trial, *shape), draw(trial, p, *shape)
     shards, totals = full.chunk(p, 1), partial_sums.sum(0).chunk(p, 1)
     budget = 2 * _gather_bytes(full, p)
     viewed = torch.cat(shards).view(shape)
-    enters, leaves = [], []
+    leaves = []  # the case of g_bar, which follows the case of g
     for rank, (shard, partial_sum, total) in enumerate(zip(shards, partial_sums, totals)):
         sums = {
             UNSUMMED: partial_sum.chunk(p, 1)[rank],
@@ -49,15 +50,13 @@ def _operator_cases(trial: Trial, p: int) -> list[list[RankCase]]:
         }
         known = {"the output": {SCRAMBLED: viewed}, "x": sums}
         args = {"which": 0, "x": shard.contiguous()}
-        enters.append(
-            RankCase("g", args, {"the output": full}, partial_sum, {"x": total}, budget, known)
-        )
+        yield RankCase("g", args, {"the output": full}, partial_sum, {"x": total}, budget, known)
         known = {"the output": sums, "x": {SCRAMBLED: viewed}}
         args, outputs = {"which": 1, "x": partial_sum}, {"the output": total}
         leaves.append(
             RankCase("g_bar", args, outputs, shard.contiguous(), {"x": full}, budget, known)
         )
-    return [enters, leaves]
+    yield from leaves
 
 
 operators = ShardedCheck(
@@ -81,7 +80,7 @@ operators.bytes_sent(
 )
 
 
-def _linear_cases(trial: Trial, p: int) -> list[list[RankCase]]:
+def _linear_cases(trial: Trial, p: int) -> Iterator[RankCase]:
     length, h, outputs = p * trial.vary(4, 3, 5), 8, p * 3
     full = {"input": draw(trial, 2, length, h), "weight": draw(trial, outputs, h)}
     full["bias"], grad_output = draw(trial, outputs), draw(trial, 2, length, outputs)
@@ -91,7 +90,6 @@ def _linear_cases(trial: Trial, p: int) -> list[list[RankCase]]:
         pieces = w["input"].chunk(p, 1), w["weight"].chunk(p), w["bias"].chunk(p)
         return {name: t[rank].contiguous() for name, t in zip(("x", "weight", "bias"), pieces)}
 
-    by_rank = []
     for rank, own in enumerate(grad_output.chunk(p, -1)):
         args, rows = shard_of(full, rank), own.chunk(p, 1)[rank]
         local = rows.flatten(0, 1).T @ args["x"].flatten(0, 1)
@@ -99,10 +97,7 @@ def _linear_cases(trial: Trial, p: int) -> list[list[RankCase]]:
         known = {"x": {UNSUMMED: rows @ args["weight"]}, "weight": {advice: local}}
         found, budget = {"the output": out.chunk(p, -1)[rank]}, 3 * _gather_bytes(full["input"], p)
         case = f"{length} tokens"
-        by_rank.append(
-            RankCase(case, args, found, own.contiguous(), shard_of(grads, rank), budget, known)
-        )
-    return [by_rank]
+        yield RankCase(case, args, found, own.contiguous(), shard_of(grads, rank), budget, known)
 
 
 linear = ShardedCheck(
@@ -129,10 +124,8 @@ def saves_the_shard(trial: Trial) -> None:
 linear.subgroups(points=1)
 linear.bytes_sent(
     points=1,
-    advice=(
-        "Use one all-gather in the forward pass. The backward pass needs one all-gather and one "
-        "reduce-scatter."
-    ),
+    advice="Use one all-gather in the forward pass. The backward pass needs one all-gather and one "
+    "reduce-scatter.",
 )
 
 
@@ -149,9 +142,8 @@ def _block(
     x = (normed if from_norm[0] else x) + F.linear(mixed, w["out"], bias_count * w["out_bias"])
     normed = F.layer_norm(x, x.shape[-1:], w["norm2"], w["norm2_bias"])
     hidden = F.gelu(F.linear(normed, w["up"], w["up_bias"]), approximate=gelu)
-    return (normed if from_norm[1] else x) + F.linear(
-        hidden, w["down"], bias_count * w["down_bias"]
-    )
+    residual = normed if from_norm[1] else x
+    return residual + F.linear(hidden, w["down"], bias_count * w["down_bias"])
 
 
 def _weights(trial: Trial, h: int) -> dict[str, Tensor]:
@@ -174,7 +166,7 @@ def _cut_block(w: dict[str, Tensor], rank: int, p: int) -> dict[str, Tensor]:
     return w | own
 
 
-def _block_cases(trial: Trial, p: int) -> list[list[RankCase]]:
+def _block_cases(trial: Trial, p: int) -> Iterator[RankCase]:
     length = p * trial.vary(4, 3, 5)
     full: dict[str, Any] = {"x": draw(trial, 2, length, 48), **_weights(trial, 48)}
     grad_output = draw(trial, 2, length, 48)
@@ -188,7 +180,6 @@ def _block_cases(trial: Trial, p: int) -> list[list[RankCase]]:
     }
     wrong = {why: [_block(**way, **full) for way in ways] for why, ways in mistakes.items()}
     summed = "It is summed over the ranks already. Leave each rank's partial sum as it is."
-    by_rank = []
     for rank in range(p):
         own_out, own_upstream = (t.chunk(p, 1)[rank] for t in (out, grad_output))
         wanted = {
@@ -199,10 +190,7 @@ def _block_cases(trial: Trial, p: int) -> list[list[RankCase]]:
         args, budget = _cut_block(full, rank, p), 10 * _gather_bytes(out, p)
         found = {"the output": own_out}
         case, totals = f"{length} tokens", {name: grads[name] for name in REPLICATED}
-        by_rank.append(
-            RankCase(case, args, found, own_upstream.contiguous(), wanted, budget, known, totals)
-        )
-    return [by_rank]
+        yield RankCase(case, args, found, own_upstream.contiguous(), wanted, budget, known, totals)
 
 
 def _call_block(answer: Answer, args: dict[str, Tensor], group: Any) -> Any:
@@ -310,9 +298,8 @@ def drops(trial: Trial) -> None:
     x, rate, found = _dropped(trial)
     for out in [*found["outs"], found["again"]]:
         kept = out != 0 if torch.is_tensor(out) and out.shape == x.shape else torch.ones_like(x)
-        expect_close(
-            out, x * kept / (1 - rate), "the output", "Scale what is kept by 1/(1 - rate)."
-        )
+        hint = "Scale what is kept by 1/(1 - rate)."
+        expect_close(out, x * kept / (1 - rate), "the output", hint)
         share = 1 - kept.float().mean().item()
         expect(abs(share - rate) < 0.05, f"At a rate of {rate}, {share:.0%} were dropped.")
     expect_close(found["grad"], found["again"] / x, "the gradient of the output's sum")
@@ -343,10 +330,8 @@ def own_masks(trial: Trial) -> None:
 def repeatable(trial: Trial) -> None:
     found = _dropped(trial)[2]
     expect(found["untouched"], "The global generator was reseeded or advanced. Use a private one.")
-    expect(
-        found["again"].equal(found["outs"][0]),
-        "The same seed and rank gave two masks, so recomputation would drop other elements.",
-    )
+    message = "The same seed and rank gave two masks, so recomputation would drop other elements."
+    expect(found["again"].equal(found["outs"][0]), message)
 
 
 # Warm-up: a reduce-scatter along the tokens.
@@ -361,8 +346,6 @@ def warm_up_matches(trial: Trial) -> None:
         run = trial.launch(call_answer, Own(list(partial_sums)), ranks=ranks, case=case)
         for rank, result in enumerate(run.results):
             unarranged = total.view(ranks, 2, -1, 4)[rank]
-            mistakes = {
-                "The collective splits dimension 0. Rearrange the tokens first.": unarranged
-            }
-            hint = diagnose(mistakes, "Compare your code with the three steps.")
+            advice = "The collective splits dimension 0. Rearrange the tokens first."
+            hint = diagnose({advice: unarranged}, "Compare your code with the three steps.")
             expect_close(result, total.chunk(ranks, 1)[rank], f"{case}: rank {rank}'s result", hint)

@@ -99,13 +99,11 @@ def _mislabeled(positions: Tensor, own: Tensor, labels: Tensor) -> Tensor:
     return labels.flatten()[positions.flatten().argsort()] <= own[:, None]
 
 
-def _forward_cases(trial: Trial, p: int) -> list[list[RankCase]]:
+def _forward_cases(trial: Trial, p: int) -> Iterator[RankCase]:
     wrong_positions = "Whose KV shard do you hold in each round, and which positions does it have?"
-    cases = []
     for layout, positions, owner, (q, k, v, _), causal in _ring_problems(trial, p):
         out, lse = _attend(q, k, v, causal)
         alone, _ = _attend(q, k, v, causal & (owner[:, None] == owner[None, :]))
-        parts = []
         for rank, own in enumerate(positions):
             args = _tokens(own, q=q, k=k, v=v) | {"positions": positions}
             wrong = {"That is attention to this rank's own keys only.": [alone[:, :, own]]}
@@ -113,21 +111,17 @@ def _forward_cases(trial: Trial, p: int) -> list[list[RankCase]]:
             masks = [_mislabeled(positions, own, at) for at in (the_other_way, own.expand(p, -1))]
             wrong[wrong_positions] = [_attend(args["q"], k, v, mask)[0] for mask in masks]
             outputs, budget = _tokens(own, out=out, lse=lse), (p - 1) * 2 * args["k"].nbytes
-            parts.append(RankCase(layout, args, outputs, max_bytes=budget, mistakes={"out": wrong}))
-        cases.append(parts)
-    return cases
+            yield RankCase(layout, args, outputs, max_bytes=budget, mistakes={"out": wrong})
 
 
-def _backward_cases(trial: Trial, p: int) -> list[list[RankCase]]:
+def _backward_cases(trial: Trial, p: int) -> Iterator[RankCase]:
     one_hop_short = "That is the next rank's gradient. Pass it on once more, to its owner."
     never_sent = "That counts only this rank's queries. The other ranks' partial sums are lost."
     overwritten = "That is only the last round's gradient. Each round must add to the sums."
-    cases = []
     for layout, positions, owner, (q, k, v, grad), causal in _ring_problems(trial, p):
         attention = partial(F.scaled_dot_product_attention, attn_mask=causal)
         inputs, (out, lse) = {"query": q, "key": k, "value": v}, _attend(q, k, v, causal)
         dq, dk, dv = differentiate(attention, inputs, grad)[1].values()
-        parts = []
         for rank, own in enumerate(positions):
             args = _tokens(own, grad=grad, q=q, k=k, v=v, out=out, lse=lse)
             args["positions"] = positions
@@ -138,9 +132,7 @@ def _backward_cases(trial: Trial, p: int) -> list[list[RankCase]]:
             neighbour = dk[:, :, positions[(rank + 1) % p]]
             known = {"dk": {one_hop_short: neighbour, never_sent: stayed, overwritten: last}}
             outputs, budget = _tokens(own, dq=dq, dk=dk, dv=dv), (2 * p - 1) * 2 * args["k"].nbytes
-            parts.append(RankCase(layout, args, outputs, max_bytes=budget, mistakes=known))
-        cases.append(parts)
-    return cases
+            yield RankCase(layout, args, outputs, max_bytes=budget, mistakes=known)
 
 
 def _marking_matmuls(answer: Answer, args: dict[str, Any], group: Any) -> Any:
@@ -155,9 +147,8 @@ def _flat_memory(check: ShardedCheck) -> None:
             for result in check.results(trial, [RankGroup(ranks=ranks)]):
                 result.expect_outputs("It is right on 2 and 3 ranks, but not on more.")
             (case,) = (s for s in result.run.trace.spans[result.rank] if s.name == result.span)
-            peaks.append(
-                (case.peak_memory - case.memory_before) / (2 * result.case.args["k"].nbytes)
-            )
+            kv_shard = 2 * result.case.args["k"].nbytes
+            peaks.append((case.peak_memory - case.memory_before) / kv_shard)
         expect_memory(
             peaks[1] < peaks[0] + 0.5,
             f"With the same shard, the peak is {peaks[0]:.1f} KV shards on 4 ranks and "

@@ -30,7 +30,7 @@ router = Check(name="route", lesson=LESSON, forbid=["shardlab.model.moe"])
 def _route(answer: Answer, x: Tensor, weight: Tensor, top_k: int) -> Any:
     leaves = x.requires_grad_(), weight.requires_grad_()
     found = answer(*leaves, top_k)
-    if not (is_sequence(found, 3)):
+    if not is_sequence(found, 3):
         return None
 
     def gradients(value: Any) -> Any:
@@ -88,8 +88,7 @@ def learns(trial: Trial) -> None:
                 expect_close(value, grad, what, "Is part of it detached?")
 
 
-def _exchange_cases(trial: Trial, p: int) -> list[list[RankCase]]:
-    cases = []
+def _exchange_cases(trial: Trial, p: int) -> Iterator[RankCase]:
     for case, first_sends, last_receives in [
         ("uneven counts", True, True),
         ("the first rank sends nothing", False, True),
@@ -107,15 +106,12 @@ def _exchange_cases(trial: Trial, p: int) -> list[list[RankCase]]:
         def moved(by_rank: list[Tensor], table: Tensor, rank: int) -> Tensor:
             return torch.cat([t.split(row.tolist())[rank] for t, row in zip(by_rank, table)])
 
-        by_rank = []
         for rank in range(p):
             send, receive = counts[rank].tolist(), counts[:, rank].tolist()
             args = {"rows": rows[rank], "send": send, "receive": receive}
             outputs, back = {"the result": moved(rows, counts, rank)}, moved(grads, counts.T, rank)
             budget = (sum(send) + sum(receive) - 2 * send[rank]) * 3 * 8
-            by_rank.append(RankCase(case, args, outputs, grads[rank], {"rows": back}, budget))
-        cases.append(by_rank)
-    return cases
+            yield RankCase(case, args, outputs, grads[rank], {"rows": back}, budget)
 
 
 moving = ShardedCheck(
@@ -153,8 +149,13 @@ def _mixed_up(chosen: Tensor, full: dict[str, Tensor], mine: Tensor, got: Tensor
     return ""
 
 
-def _layer_cases(trial: Trial, p: int) -> list[list[RankCase]]:
-    own, h, cases = 3, trial.vary(8, 6, 10), []
+def _own_part(full: dict[str, Tensor], mine: Tensor, rank: int, p: int) -> dict[str, Any]:
+    """Select a rank's tokens of `x` and `gates`, and its experts of the weights."""
+    return {n: t[mine] if n in ("x", "gates") else t.chunk(p)[rank] for n, t in full.items()}
+
+
+def _layer_cases(trial: Trial, p: int) -> Iterator[RankCase]:
+    own, h = 3, trial.vary(8, 6, 10)
     for case, top_k, tokens_on_rank_0, experts_in_use in [
         ("top 2", 2, 5, own * p),
         ("top 1, and rank 0 has no token", 1, 0, own * p),
@@ -169,16 +170,9 @@ def _layer_cases(trial: Trial, p: int) -> list[list[RankCase]]:
         out, grads = differentiate(lambda c=chosen, **w: _moe_output(c, **w), full, grad_output)
         ungated = _moe_output(chosen, **full | {"gates": torch.ones_like(full["gates"])})
         home = torch.arange(p).repeat_interleave(torch.tensor(sizes))[:, None]
-        by_rank = []
         for rank in range(p):
             mine = home[:, 0] == rank
-            args, wanted = (
-                {
-                    name: t[mine] if name in ("x", "gates") else t.chunk(p)[rank]
-                    for name, t in w.items()
-                }
-                for w in (full, grads)
-            )
+            args, wanted = _own_part(full, mine, rank, p), _own_part(grads, mine, rank, p)
             args = {"x": args.pop("x"), "gates": args.pop("gates"), "chosen": chosen[mine], **args}
             travelling = int(((home == rank) != (chosen // own == rank)).sum())
             # Beside its h numbers, each row may carry two more, such as its expert and its gate.
@@ -187,9 +181,7 @@ def _layer_cases(trial: Trial, p: int) -> list[list[RankCase]]:
             outputs = {"the output": out[mine]}
             part = RankCase(case, args, outputs, grad_output[mine], wanted, budget, known)
             part.explain = partial(_mixed_up, chosen, full, mine)
-            by_rank.append(part)
-        cases.append(by_rank)
-    return cases
+            yield part
 
 
 layer = ShardedCheck(
@@ -246,10 +238,8 @@ def _expect_within(trial: Trial, limit: float) -> None:
         placed = [[loads[expert] for expert in own] for own in placement]
         results.append((max(map(sum, placed)) / 10_000 - 1, case, placed))
     excess, case, placed = max(results)
-    expect(
-        excess <= limit,
-        f"{case}: the busiest rank is {excess:.1%} above the best.{_advice(placed)}",
-    )
+    message = f"{case}: the busiest rank is {excess:.1%} above the best.{_advice(placed)}"
+    expect(excess <= limit, message)
 
 
 @placing.criterion("a valid placement within 15% of the best", points=2)
@@ -278,10 +268,9 @@ def _average(answer: Answer, size: int, grads: list[Tensor | None]) -> list[Any]
 def _expect_averaged(trial: Trial, *, ranks: int, size: int, missing: bool = False) -> None:
     grads = draw(trial, ranks, 4, 2, 3)
     given: list[list[Tensor | None]] = [[grad.clone() for grad in own] for own in grads]
-    if missing:
-        grads[1, 2], given[1][2] = 0, None
     case = f"{ranks} ranks in EP groups of {size}"
     if missing:
+        grads[1, 2], given[1][2] = 0, None
         case += ", one gradient None"
     run = trial.launch(_average, size, Own(given), ranks=ranks, case=case, travels=grads[0].nbytes)
     too_large = (

@@ -69,12 +69,8 @@ costs = Check(name="zero_costs", lesson=LESSON)
 
 
 def _expect_costs(trial: Trial, part: int, several: bool, hints: list[str]) -> None:
-    sizes = [
-        (1000, 4),
-        (7_500_000_000, 64),
-        (trial.rng.randrange(10**9), trial.vary(3, 5, 6)),
-        (8, 1),
-    ]
+    drawn = trial.rng.randrange(10**9), trial.vary(3, 5, 6)
+    sizes = [(1000, 4), (7_500_000_000, 64), drawn, (8, 1)]
     many = trial.vary(8, 5, 12)
     cases = [(p, n, stage, m) for m in (1, many) for p, n in sizes for stage in range(4)]
     for case, got in zip(cases, trial.call(cases)):
@@ -302,9 +298,8 @@ def gradient_memory(trial: Trial) -> None:
 @gradients.criterion("one model transfer per microbatch", points=1, after=one_backward)
 def gradient_bytes(trial: Trial) -> None:
     run, nbytes = _expect_reduced(trial, group=FOUR, microbatches=1)
-    _expect_transfers(
-        run, "first", nbytes, 1, "Use a reduce-scatter. An all-reduce costs twice as much."
-    )
+    advice = "Use a reduce-scatter. An all-reduce costs twice as much."
+    _expect_transfers(run, "first", nbytes, 1, advice)
 
 
 clip = Check(name="clip_shards", lesson=LESSON, forbid=TORCH_VERSIONS)

@@ -230,10 +230,8 @@ def _expect_norm(trial: Trial, shape: dict[str, int], scale: float, dtype: torch
     for coordinates in all_coordinates:
         grads.append({})
         for name, axes in split.items():
-            key = (
-                name,
-                *(index for axis, index in zip((first, second), coordinates) if axis in axes),
-            )
+            indices = (index for axis, index in zip((first, second), coordinates) if axis in axes)
+            key = (name, *indices)
             rows = 0 if name == "short" and coordinates[1] else trial.vary(3, 4, 5)
             shard = (scale * draw(trial, rows, 4)).to(dtype)
             grads[-1][name] = shards.setdefault(key, shard)
@@ -386,9 +384,8 @@ def _expect_resharding(trial: Trial, offset: int) -> None:
         what = f"the shard of shape {shape} at offset {corner}"
         expect(outcome != "out of memory", f"{what}: do not build the full parameter.")
         expect_close(got, shard, what)
-        expect(
-            got.dtype == shard.dtype, f"{what} is {got.dtype}, but it was saved as {shard.dtype}."
-        )
+        message = f"{what} is {got.dtype}, but it was saved as {shard.dtype}."
+        expect(got.dtype == shard.dtype, message)
 
 
 @load_box.criterion("any layout from any other, in 1 to 3 dimensions", points=2)

@@ -93,10 +93,8 @@ def has_its_rows(trial: Trial) -> None:
         )
         hint = diagnose({round_robin: case.shards[case.rank % len(case.shards)]})
         expect_close(case.found["weight"], case.shard, f"{case.where}: the weight", hint)
-        expect(
-            case.found["kept"] == case.shard.nbytes,
-            f"{case.where}: the weight is a view, which keeps the full matrix in memory.",
-        )
+        message = f"{case.where}: the weight is a view, which keeps the full matrix in memory."
+        expect(case.found["kept"] == case.shard.nbytes, message)
 
 
 @key_heads.criterion("gradients, after two microbatches", points=3, after=has_its_rows)
@@ -119,10 +117,8 @@ def has_the_gradient(trial: Trial) -> None:
 def only_copies_talk(trial: Trial) -> None:
     for case in _key_cases(trial):
         trace, copies = case.trace.within(case.span), len(case.holders)
-        expect(
-            not case.found["made_a_group"],
-            f"{case.where}: `finish` makes a group, and would do so in every step.",
-        )
+        message = f"{case.where}: `finish` makes a group, and would do so in every step."
+        expect(not case.found["made_a_group"], message)
         sent = sum(trace.bytes_sent[rank] for rank in case.holders)
         budget = 2 * (copies - 1) * case.shard.nbytes
         expect(
@@ -135,10 +131,10 @@ def only_copies_talk(trial: Trial) -> None:
 key_heads.safe_on_nccl(points=1, after=has_the_gradient)
 
 
-def _recut_cases(trial: Trial, p: int) -> list[list[RankCase]]:
+def _recut_cases(trial: Trial, p: int) -> Iterator[RankCase]:
     n = trial.vary(3, 2, 4)
     stacked = draw(trial, 2 * p * n, 5)
-    blocks, by_rank = stacked.split(n), []
+    blocks = stacked.split(n)
     for rank, shard in enumerate(stacked.chunk(p)):
         gate, up = blocks[rank], blocks[p + rank]
         known = {
@@ -148,8 +144,7 @@ def _recut_cases(trial: Trial, p: int) -> list[list[RankCase]]:
         outputs, mistakes = {"the result": torch.cat([gate, up])}, {"the result": known}
         part = RankCase(f"n = {n}", {"piece": shard}, outputs, None, {}, shard.nbytes, mistakes)
         part.explain = partial(_name_blocks, blocks)
-        by_rank.append(part)
-    return [by_rank]
+        yield part
 
 
 def _name_blocks(blocks: tuple[Tensor, ...], got: Tensor) -> str:
@@ -191,9 +186,8 @@ def _positions(documents: Tensor) -> Tensor:
 def _rotate(x: Tensor, positions: Tensor, base: float, pairs: str = "halves") -> Tensor:
     """Apply RoPE in float64, with complex numbers."""
     x, d = x.double(), x.size(-1)
-    angles = positions.reshape(-1, 1, x.size(2), 1) * base ** (
-        -torch.arange(0, d, 2.0).double() / d
-    )
+    inv_freq = base ** (-torch.arange(0, d, 2.0).double() / d)
+    angles = positions.reshape(-1, 1, x.size(2), 1) * inv_freq
     u, w = x.chunk(2, -1) if pairs == "halves" else (x[..., ::2], x[..., 1::2])
     rotated = torch.complex(u, w) * (1j * angles).exp()
     if pairs == "halves":
@@ -201,8 +195,8 @@ def _rotate(x: Tensor, positions: Tensor, base: float, pairs: str = "halves") ->
     return torch.view_as_real(rotated).flatten(-2)
 
 
-def _rope_cases(trial: Trial, p: int, is_packed: bool = False) -> list[list[RankCase]]:
-    length, base, cases = trial.vary(18, 24, 30), trial.vary(100.0, 50.0, 1000.0), []
+def _rope_cases(trial: Trial, p: int, is_packed: bool = False) -> Iterator[RankCase]:
+    length, base = trial.vary(18, 24, 30), trial.vary(100.0, 50.0, 1000.0)
     documents = _documents(trial, 2, length) if is_packed else torch.zeros(2, length).long()
     for rank, own in enumerate(zigzag(length, 3)):
         x, grad_output = draw(trial, 2, 2, 3, len(own), 8)
@@ -226,8 +220,7 @@ def _rope_cases(trial: Trial, p: int, is_packed: bool = False) -> list[list[Rank
         known["That is for a base of 10,000, and not `base`."] = _rotate(x, positions, 10_000)
         args = {"x": x, "documents": documents, "own": own, "base": base}
         case, mistakes = f"zigzag shard {rank} of 3", {"the result": known}
-        cases.append([RankCase(case, args, {"the result": out}, grad_output, grads, 0, mistakes)])
-    return cases
+        yield RankCase(case, args, {"the result": out}, grad_output, grads, 0, mistakes)
 
 
 def _without_group(answer: Answer, args: dict[str, Any], group: Any) -> Any:
@@ -280,14 +273,14 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, round_robin: bool 
     return F.scaled_dot_product_attention(q, k[:, used], v[:, used], visible[:, None])
 
 
-def _attention_cases(trial: Trial, p: int) -> list[list[RankCase]]:
+def _attention_cases(trial: Trial, p: int) -> Iterator[RankCase]:
     length = 2 * p * trial.vary(3, 4, 5)
     shuffled = torch.randperm(length, generator=trial.generator).view(p, -1)
-    layouts = [("zigzag shards", zigzag(length, p), 2), ("shuffled indices", shuffled, 1)]
-    return [_attention_case(trial, *layout) for layout in layouts]
+    yield from _attention_case(trial, "zigzag shards", zigzag(length, p), keys=2)
+    yield from _attention_case(trial, "shuffled indices", shuffled, keys=1)
 
 
-def _attention_case(trial: Trial, name: str, places: Tensor, keys: int) -> list[RankCase]:
+def _attention_case(trial: Trial, name: str, places: Tensor, keys: int) -> Iterator[RankCase]:
     p, length = len(places), places.numel()
     full = {n: draw(trial, 2, h, length, 4) for n, h in (("q", 6), ("k", keys), ("v", keys))}
     documents, grad_output = _documents(trial, 2, length), draw(trial, 2, 6, length, 4)
@@ -302,24 +295,20 @@ def _attention_case(trial: Trial, name: str, places: Tensor, keys: int) -> list[
     wrong = {why: _attend(full["q"], full["k"], full["v"], mask) for why, mask in masks.items()}
     round_robin = _attend(**full, visible=same.tril(), round_robin=True)
     wrong["Query heads have the wrong KV heads: consecutive ones share one."] = round_robin
-    budget, by_rank = 2 * 2 * (p - 1) * full["k"].nbytes / p, []
+    budget = 2 * 2 * (p - 1) * full["k"].nbytes / p
     for own in places:
         args: dict[str, Any] = {n: tensor[:, :, own] for n, tensor in full.items()}
         args |= {"documents": documents, "places": places}
         known = {"the output": {why: value[:, :, own] for why, value in wrong.items()}}
         own_grads = {n: grad[:, :, own] for n, grad in grads.items()}
         outputs = {"the output": out[:, :, own]}
-        by_rank.append(
-            RankCase(name, args, outputs, grad_output[:, :, own], own_grads, budget, known)
-        )
-    return by_rank
+        yield RankCase(name, args, outputs, grad_output[:, :, own], own_grads, budget, known)
 
 
 def _why_more_bytes(result: RankResult) -> str:
     q, k = result.case.args["q"], result.case.args["k"]
-    is_repeated = result.trace.bytes_sent[result.rank] == result.case.max_bytes * q.size(
-        1
-    ) / k.size(1)
+    if_repeated = result.case.max_bytes * q.size(1) / k.size(1)
+    is_repeated = result.trace.bytes_sent[result.rank] == if_repeated
     return "The keys and values travel once for each query head." if is_repeated else ""
 
 

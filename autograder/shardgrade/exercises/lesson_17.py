@@ -132,18 +132,15 @@ class _TwoSteps:
         for step in range(2):
             with torch.enable_grad():
                 losses, grads = self._by_rank(weights, step)
-            for (number, keep), (index, rank) in product(
-                enumerate(self.keeps), enumerate(self.ranks)
-            ):
+            cases = product(enumerate(self.keeps), enumerate(self.ranks))
+            for (number, keep), (index, rank) in cases:
                 where = f"{self.name(keep)}, step {step + 1}, rank {rank}"
                 found = self.run.results[rank][number][step]
                 self._expect_gradients(found["grads"], grads, index, where)
                 expect_close(found["loss"], losses[index], f"{where}: the loss", _OWN_LOSS)
                 expect(not found["has_graph"], f"{where}: the loss still has its graph.")
-                expect(
-                    not found["switched"],
-                    f"{where}: hold_weights or hold_gradients is still true afterwards.",
-                )
+                message = f"{where}: hold_weights or hold_gradients is still true afterwards."
+                expect(not found["switched"], message)
                 expect(
                     not found["whole"],
                     f"{where}: units {found['whole']} still have their full weights, so the next "
@@ -159,18 +156,14 @@ class _TwoSteps:
             "That is the mean of this node's ranks alone.": of_node,
             "That is the sum over the nodes.": mean * len(self.ranks) / self.shards,
         }
-        expect(
-            len(got) == len(mean), f"{where}: there are {len(got)} units for {len(mean)} layers."
-        )
+        message = f"{where}: there are {len(got)} units for {len(mean)} layers."
+        expect(len(got) == len(mean), message)
         for i, grad in enumerate(got):
-            expect(
-                grad is not None, f"{where}: unit {i}'s gradient was never reduced and collected."
-            )
+            message = f"{where}: unit {i}'s gradient was never reduced and collected."
+            expect(grad is not None, message)
             expected = self._shard(mean[i], index)
-            expect(
-                grad.shape == expected.shape,
-                f"{where}: unit {i} is not sharded over {self.shards} ranks.",
-            )
+            message = f"{where}: unit {i} is not sharded over {self.shards} ranks."
+            expect(grad.shape == expected.shape, message)
             hint = diagnose({why: self._shard(each[i], index) for why, each in mistakes.items()})
             expect_close(grad, expected, f"{where}: the gradient of unit {i}'s shard", hint)
 

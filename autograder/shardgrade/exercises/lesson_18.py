@@ -32,19 +32,16 @@ def _marking_matmuls(answer: Answer, args: dict[str, Any], group: Any) -> Any:
     return out
 
 
-def _matmul_cases(trial: Trial, p: int) -> list[list[RankCase]]:
-    cases = []
+def _matmul_cases(trial: Trial, p: int) -> Iterator[RankCase]:
     for name, is_strided in ("a contiguous x", False), ("a transposed x", True):
-        blocks, by_rank = draw(trial, p, trial.vary(4, 3, 6), 5), []
+        blocks = draw(trial, p, trial.vary(4, 3, 6), 5)
         for rank, weight in enumerate(draw(trial, p, 7, 5)):
             matmuls, hops = F.linear(blocks, weight), torch.arange(p)
             arrivals = [matmuls[(rank + way * hops) % p].flatten(0, 1) for way in (1, -1)]
             known = {"The results are in order of arrival, and not in order of rank.": arrivals}
             args = {"x": blocks[rank], "weight": weight, "is_strided": is_strided}
             outputs, budget = {"the result": matmuls.flatten(0, 1)}, (p - 1) * blocks[0].nbytes
-            by_rank.append(RankCase(name, args, outputs, None, {}, budget, {"the result": known}))
-        cases.append(by_rank)
-    return cases
+            yield RankCase(name, args, outputs, None, {}, budget, {"the result": known})
 
 
 matmul = ShardedCheck(
@@ -141,7 +138,7 @@ def _balance(answer: Answer, group: Any, speed: float, steps: list[list[Tensor]]
 def _balancing(trial: Trial, group: RankGroup) -> tuple[Run, float, Tensor]:
     """Return the run, the bias's speed, and the loads by step and rank, which no bias changes."""
     trial.rewind()
-    pairs = [  # each token's experts, by step and rank. The last expert is rare
+    pairs = [  # each token's experts, by step and rank. The last expert is rarely chosen.
         [[(0, 1), (0, 2), (0, 1)], [(2, 3), (0, 4)], [(3, 4)]],
         [[(4, 5), (4, 3)], [(4, 2), (1, 3), (4, 3)], []],
         [[(0, 1)], [(1, 2), (1, 5)], [(0, 3), (2, 1), (0, 5), (2, 3)]],
@@ -176,13 +173,10 @@ def balances(trial: Trial) -> None:
                 "That favors the busy experts.": -moved(loads.sum(1)),
             }
             for step, got in enumerate(run.results[rank]):
-                what = (
-                    f"{group}, step {step + 1}, with loads {loads[step].sum(0).int().tolist()} in "
-                    f"all: rank {rank}'s bias"
-                )
-                hint = diagnose(
-                    {why: biases[step] for why, biases in mistakes.items()}, _EVERY_SLOT
-                )
+                totals = loads[step].sum(0).int().tolist()
+                what = f"{group}, step {step + 1}, with loads {totals} in all: rank {rank}'s bias"
+                at_this_step = {why: biases[step] for why, biases in mistakes.items()}
+                hint = diagnose(at_this_step, _EVERY_SLOT)
                 expect_close(got, moved(loads.sum(1))[step], what, hint)
 
 
@@ -213,9 +207,8 @@ def _choose_each(answer: Answer, cases: list[tuple[Any, ...]]) -> list[Any]:
 
 def _expect_choices(trial: Trial, lowest: float, advice: str) -> None:
     shapes = [(4, 4, 2), (6, 6, 3), (2, 3, 1), (3, 4, 3), (4, 2, 2)]  # top_k, nodes, limit
-    cases = [
-        (lowest + draw(trial, trial.vary(12, 10, 14), 24).sigmoid(), *shape) for shape in shapes
-    ]
+    tokens = trial.vary(12, 10, 14)
+    cases = [(lowest + draw(trial, tokens, 24).sigmoid(), *shape) for shape in shapes]
     for case, (got, after) in zip(cases, trial.launch(_choose_each, cases, ranks=1).results[0]):
         scores, top_k, nodes, limit = case
         where = f"{top_k} experts on {limit} of {nodes} nodes"
@@ -261,7 +254,7 @@ def _with_node(answer: Answer, args: dict[str, Any], group: Any) -> Any:
     return out if len(runs) == 1 else f"from {len(runs)} calls of run_node, and not one"
 
 
-def _dispatch_case(trial: Trial, name: str, counts: list[int], reach: int) -> list[RankCase]:
+def _dispatch_case(trial: Trial, name: str, counts: list[int], reach: int) -> Iterator[RankCase]:
     """Ranks have `counts` tokens, which choose among the first `reach` experts."""
     p, total = len(counts), sum(counts)
     chosen = torch.rand(total, reach, generator=trial.generator).topk(3).indices
@@ -270,7 +263,6 @@ def _dispatch_case(trial: Trial, name: str, counts: list[int], reach: int) -> li
     out, grads = differentiate(partial(_moe_output, chosen=chosen), full, grad_output)
     home = torch.arange(p).repeat_interleave(torch.tensor(counts))
     visits = F.one_hot(chosen // PER_NODE, p).any(1) & (home[:, None] != torch.arange(p))
-    by_rank = []
     for rank in range(p):
         own, experts = home == rank, slice(rank * PER_NODE, (rank + 1) * PER_NODE)
 
@@ -281,18 +273,15 @@ def _dispatch_case(trial: Trial, name: str, counts: list[int], reach: int) -> li
         rows = int(visits[own].sum() + visits[:, rank].sum())
         budget = 8 * (rows * (2 * WIDTH + 6) + p * PER_NODE)
         args, outputs = cut(full) | {"chosen": chosen[own]}, {"the result": out[own]}
-        by_rank.append(RankCase(name, args, outputs, grad_output[own], cut(grads), budget))
-    return by_rank
+        yield RankCase(name, args, outputs, grad_output[own], cut(grads), budget)
 
 
-def _dispatch_cases(trial: Trial, p: int) -> list[list[RankCase]]:
+def _dispatch_cases(trial: Trial, p: int) -> Iterator[RankCase]:
     tokens = trial.vary(12, 11, 14)
-    return [
-        _dispatch_case(
-            trial, "3 experts per token", [tokens + rank for rank in range(p)], p * PER_NODE
-        ),
-        _dispatch_case(trial, "all choose node 0, which has no tokens", [0, *[5] * (p - 1)], 3),
-    ]
+    counts = [tokens + rank for rank in range(p)]
+    yield from _dispatch_case(trial, "3 experts per token", counts, p * PER_NODE)
+    counts = [0, *[5] * (p - 1)]
+    yield from _dispatch_case(trial, "all choose node 0, which has no tokens", counts, 3)
 
 
 dispatch = ShardedCheck(
@@ -326,10 +315,8 @@ def _pairs(trial: Trial) -> Iterator[tuple[str, RankGroup, Run, Tensor, int]]:
     for group, count in (TWO, trial.vary(5, 4, 6)), (SUBGROUP, 2), (TWO, 1):
         trial.rewind()
         p, where = group.size, f"{count} phase{'s' * (count > 1)} on {group}"
-        xs, weights = (
-            draw(trial, p, 2, 2 * p, 3),
-            [draw(trial, p, 4 + n, 3 + n) for n in range(count)],
-        )
+        xs = draw(trial, p, 2, 2 * p, 3)
+        weights = [draw(trial, p, 4 + n, 3 + n) for n in range(count)]
         own = Own([[weight[rank] for weight in weights] for rank in range(p)], group.members)
         job = Own(xs, group.members), own
         run = trial.launch_group(_run_pair, *job, group=group, case=where, travels=8 * (count > 1))

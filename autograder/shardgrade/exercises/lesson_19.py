@@ -65,10 +65,8 @@ def _expect_culprits(trial: Trial, kinds: list[tuple[str, Any]]) -> None:
     results = trial.call([(dumps, members) for _, (_, dumps, members, _) in cases])
     for (cause, (where, dumps, _, faulty)), got in zip(cases, results):
         where += f", where the cause is {cause!r}"
-        expect(
-            got is not None,
-            f"{where}: your function finds no culprit.\n{_LOOK_AT[cause == 'different']}",
-        )
+        message = f"{where}: your function finds no culprit.\n{_LOOK_AT[cause == 'different']}"
+        expect(got is not None, message)
         is_pair = is_sequence(got, 2) and isinstance(got[0], int)
         expect(is_pair, f"{where}: {repr(got)[:60]} is not a pair (rank, cause).")
         entries = dumps.get(got[0], {"entries": []})["entries"]
@@ -77,9 +75,8 @@ def _expect_culprits(trial: Trial, kinds: list[tuple[str, Any]]) -> None:
         )
         why = "is waiting for another rank itself" if waits else "is not being waited for"
         expect(got[0] == faulty, f"{where}: rank {got[0]} {why}.")
-        expect(
-            got[1] == cause, f"{where}: rank {faulty} is right, but the cause is not {got[1]!r}."
-        )
+        message = f"{where}: rank {faulty} is right, but the cause is not {got[1]!r}."
+        expect(got[1] == cause, message)
 
 
 @culprit.criterion("a rank that stalled or died", points=2)
@@ -126,15 +123,8 @@ def _expect_exposed(trial: Trial, kernels: int, overlap: bool) -> None:
 @exposure.criterion("one stream of each kind", points=2)
 def finds_exposed(trial: Trial) -> None:
     _expect_exposed(trial, 12, overlap=False)
-    (got,) = trial.call(
-        [
-            (
-                synthetic_traces.profile(
-                    synthetic_traces.kernel_events(synthetic_traces.MATMUL, 5, 9), trial.rng
-                ),
-            )
-        ]
-    )
+    events = synthetic_traces.kernel_events(synthetic_traces.MATMUL, 5, 9)
+    (got,) = trial.call([(synthetic_traces.profile(events, trial.rng),)])
     expect_close(got, 0, "With no NCCL kernel, the result")
 
 
@@ -146,9 +136,8 @@ def counts_each_moment_once(trial: Trial) -> None:
 def _repeated(answer: Answer, profile: Record, times: int) -> Any:
     """Repeat the profile on the rank, because sending so many events would be slow."""
     timed = [event for event in profile["traceEvents"] if event.get("cat") == "kernel"]
-    return answer(
-        {"traceEvents": [e | {"ts": e["ts"] + 1e4 * n} for n in range(times) for e in timed]}
-    )
+    events = [e | {"ts": e["ts"] + 1e4 * n} for n in range(times) for e in timed]
+    return answer({"traceEvents": events})
 
 
 @exposure.criterion("100,000 kernels", points=1, after=counts_each_moment_once)
@@ -373,10 +362,8 @@ def _expect_intervals(
         step, save, restart, gpus, hours = case
         fail, where = 3600 * hours / gpus, f"best_interval{case}"
         expect(is_sequence(got, 2), f"{where} must return (steps, goodput), not {repr(got)[:60]}.")
-        expect(
-            isinstance(got[0], int) and got[0] >= 1,
-            f"{where}: {got[0]!r} is not a whole number of steps, 1 or more.",
-        )
+        message = f"{where}: {got[0]!r} is not a whole number of steps, 1 or more."
+        expect(isinstance(got[0], int) and got[0] >= 1, message)
         young = math.sqrt(2 * save * fail) / step  # the best is never above this
         tried = torch.tensor([got[0], *range(1, int(young) + 2)], dtype=torch.float64) * step
         goodput = tried / ((fail + restart) * ((tried + save) / fail).expm1())
@@ -451,7 +438,5 @@ def finds_least_waiting(trial: Trial) -> None:
     ]
     results = trial.call([(shares,) for shares, _, _ in cases])
     for (shares, expected, why), result in zip(cases, results, strict=True):
-        expect(
-            result == expected,
-            f"For {shares}, your function returned {result!r} instead of {expected}. {why}",
-        )
+        message = f"For {shares}, your function returned {result!r} instead of {expected}. {why}"
+        expect(result == expected, message)

@@ -85,10 +85,8 @@ def is_cheap(trial: Trial) -> None:
     for number, matrix in enumerate(matrices[:3]):
         counts = [count for _, count in matmuls_of(run.trace.within(f"case {number}"), 0)]
         where, budget = f"For a matrix of {tuple(matrix.shape)}", 5 * _cost(matrix.shape)
-        expect(
-            len(counts) >= 5,
-            f"{where}, it makes {len(counts)} matmuls, which is too few for five iterations.",
-        )
+        message = f"{where}, it makes {len(counts)} matmuls, which is too few for five iterations."
+        expect(len(counts) >= 5, message)
         expect(
             sum(counts) <= budget,
             f"{where}, it makes {sum(counts):,} multiplications, and five iterations need "
@@ -138,9 +136,8 @@ def _assignments(trial: Trial) -> Iterator[tuple[str, float]]:
 def _within(limit: float) -> Callable[[Trial], None]:
     def test(trial: Trial) -> None:
         for where, ratio in _assignments(trial):
-            expect(
-                ratio <= limit, f"{where}: the busiest rank has {ratio:.2f} times the best cost."
-            )
+            message = f"{where}: the busiest rank has {ratio:.2f} times the best cost."
+            expect(ratio <= limit, message)
 
     return test
 
@@ -152,10 +149,8 @@ owners.criterion("within 10% of the best", points=2, after=is_fair)(_within(1.1)
 def _expect_shared_work(trace: Trace, shapes: Sequence[Shape], ranks: int) -> None:
     once = 5 * sum(map(_cost, shapes))
     total = sum(count for rank in trace.roles for _, count in matmuls_of(trace, rank))
-    expect(
-        total < 2.5 * once,
-        f"The ranks make {total / once:.1f} times the multiplications of a single device.",
-    )
+    message = f"The ranks make {total / once:.1f} times the multiplications of a single device."
+    expect(total < 2.5 * once, message)
     busiest = max(sum(count for _, count in matmuls_of(trace, rank)) for rank in trace.roles)
     expect(
         busiest <= 1.2 * total / ranks,
@@ -212,9 +207,8 @@ def _optimized(trial: Trial, group: RankGroup) -> _Optimized:
     grads = [trial.randn(3, group.size, *shape) for shape in _shapes(trial)]
     own = [[[g[step, index] for g in grads] for step in range(3)] for index in range(group.size)]
     travels = sum(weight.nbytes for weight in weights)
-    run = trial.launch_group(
-        _optimize, weights, Own(own, group.members), group=group, travels=travels
-    )
+    by_rank = Own(own, group.members)
+    run = trial.launch_group(_optimize, weights, by_rank, group=group, travels=travels)
     return _Optimized(run, weights, grads)
 
 
@@ -229,13 +223,12 @@ def _by_torch(weight: Tensor, grads: Tensor, **changes: Any) -> Tensor:
 
 def _known_mistakes(weight: Tensor, grads: Tensor, index: int) -> dict[str, Tensor]:
     mean, by_rank = grads.mean(1), [_by_torch(weight, own) for own in grads.unbind(1)]
+    plain = _by_torch(weight, mean, nesterov=False)
     return {
         "It has not changed. The owner's result must reach every rank.": weight,
         "That uses only one rank's own gradient.": by_rank[index],
         "That orthogonalizes before the gradients are averaged.": torch.stack(by_rank).mean(0),
-        "That orthogonalizes the momentum, and does not look ahead (Nesterov).": _by_torch(
-            weight, mean, nesterov=False
-        ),
+        "That orthogonalizes the momentum, and does not look ahead (Nesterov).": plain,
         "That has no momentum.": _by_torch(weight, mean, momentum=0.0),
         "That has no weight decay.": _by_torch(weight, mean, weight_decay=0.0),
     }
@@ -365,11 +358,8 @@ def _run_outer_steps(trial: Trial, group: RankGroup, settings: Any) -> tuple[Run
     trial.rewind()
     start, moves = draw(trial, 25), draw(trial, group.size, 3, 25)
     own = Own(moves, group.members)
-    return (
-        trial.launch_group(_outer_steps, start, own, settings, group=group, travels=200),
-        start,
-        moves,
-    )
+    run = trial.launch_group(_outer_steps, start, own, settings, group=group, travels=200)
+    return run, start, moves
 
 
 @diloco.criterion("three outer steps", points=3)

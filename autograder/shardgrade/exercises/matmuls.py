@@ -49,9 +49,8 @@ def longest_chain(trace: Trace) -> int:
                 elif kind == "post":
                     posted[what] = done
                 else:
-                    done = max(
-                        done, *(posted.get(c, 0) for c in what.matched_calls or [what.partner])
-                    )
+                    peers = what.matched_calls or [what.partner]
+                    done = max(done, *(posted.get(c, 0) for c in peers))
             longest = max(longest, done)
         if posted == before:
             break

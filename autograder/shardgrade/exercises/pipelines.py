@@ -46,10 +46,8 @@ def simulated(
     """Simulate the ranks' schedules with unit costs. Raise `Failure` if they are not valid."""
     for rank, row in enumerate(rows):
         example = f'a list of strings such as ["{rank}F0", "{rank}B0"]'
-        expect(
-            is_sequence(row, of=str),
-            f"{case}: rank {rank}'s schedule is {brief(row)}, not {example}.",
-        )
+        message = f"{case}: rank {rank}'s schedule is {brief(row)}, not {example}."
+        expect(is_sequence(row, of=str), message)
     hint = hint(rows, m) if callable(hint) else hint
     try:
         result = simulate(Schedule.parse(rows))
@@ -200,9 +198,8 @@ def expect_steps(trial: Trial, ranks: int, steps: Sequence[Step]) -> list[RankSt
             whole = next(s for s in trace.spans[rank] if s.name == f"step {number}")
             memory = whole.peak_memory - whole.memory_before
             events = _events(trace, rank)
-            outcomes.append(
-                RankStep(case, step, rank, ranks, order, sent, memory, events, returned)
-            )
+            outcome = RankStep(case, step, rank, ranks, order, sent, memory, events, returned)
+            outcomes.append(outcome)
     return outcomes
 
 

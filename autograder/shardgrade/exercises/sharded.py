@@ -1,7 +1,7 @@
 """Checking a sharded function against its single-device baseline, on several groups of ranks.
 
-A lesson describes each case as one `RankCase` per rank. `ShardedCheck` runs the cases, and adds the
-usual criteria: outputs, gradients, smaller groups, and bytes sent.
+A lesson yields one `RankCase` per rank for each of its cases. `ShardedCheck` runs the cases, and
+adds the usual criteria: outputs, gradients, smaller groups, and bytes sent.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,14 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardgrade.criteria import Check, Criterion
-from shardgrade.exercises.common import (
-    THREE,
-    TWO,
-    Answer,
-    Mistakes,
-    diagnose,
-    is_sequence,
-)
+from shardgrade.exercises.common import THREE, TWO, Answer, Mistakes, diagnose, is_sequence
 from shardgrade.expect import Failure, expect, expect_close
 from shardgrade.forbidden import refusal
 from shardgrade.trial import Own, RankGroup, Trial
@@ -54,7 +47,7 @@ class RankCase:
     explain: Callable[[Tensor], str] | None = None
 
 
-Cases = Callable[[Trial, int], list[list[RankCase]]]  # given a group size: by case, then by rank
+Cases = Callable[[Trial, int], Iterator[RankCase]]  # given a group size: by case, then by rank
 
 
 def draw(trial: Trial, *shape: int) -> Tensor:
@@ -69,9 +62,8 @@ def differentiate(
     leaves = {name: tensor.clone().requires_grad_() for name, tensor in inputs.items()}
     with torch.enable_grad():
         out = function(**leaves)
-    return out.detach(), dict(
-        zip(leaves, torch.autograd.grad(out, [*leaves.values()], grad_output))
-    )
+    grads = torch.autograd.grad(out, [*leaves.values()], grad_output)
+    return out.detach(), dict(zip(leaves, grads))
 
 
 def causal_attention(qkv: Tensor, head_dim: int, causal: bool = True) -> Tensor:
@@ -147,10 +139,8 @@ class RankResult:
         """Compare the outputs. `hint` is for unknown mistakes, so it must not guess a cause."""
         out, names = self.found["out"], list(self.case.outputs)
         values = out if len(names) > 1 else [out]
-        expect(
-            is_sequence(values, len(names)),
-            f"{self.where}: return ({', '.join(names)}), not {repr(out)[:60]}.",
-        )
+        message = f"{self.where}: return ({', '.join(names)}), not {repr(out)[:60]}."
+        expect(is_sequence(values, len(names)), message)
         for name in self.found["changed"]:
             raise Failure(f"{self.where}: the caller's `{name}` was changed. Work on a copy.")
         for value, (name, expected) in zip(values, self.case.outputs.items()):
@@ -168,16 +158,12 @@ class RankResult:
             expect_close(got, expected, what, self._hint(name, hint))
         for name, expected in self.case.totals.items():
             terms = [found["grads"][name] for found in self.everyone]
-            expect(
-                all(term is not None for term in terms),
-                f"{self.where}: no gradient reached `{name}` on some rank.",
-            )
+            message = f"{self.where}: no gradient reached `{name}` on some rank."
+            expect(all(term is not None for term in terms), message)
             what = f"{self.where}: the sum of the ranks' gradients of `{name}`"
             expect_close(torch.stack(terms).sum(0), expected, what, self._hint(name, ""))
-        expect(
-            not self.found["grad_changed"],
-            f"{self.where}: backward changed the incoming gradient. Work on a copy.",
-        )
+        message = f"{self.where}: backward changed the incoming gradient. Work on a copy."
+        expect(not self.found["grad_changed"], message)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -192,14 +178,15 @@ class ShardedCheck(Check):
     def results(self, trial: Trial, worlds: Sequence[RankGroup] = WORLDS) -> Iterator[RankResult]:
         for group in worlds:
             trial.rewind()  # so that every criterion that asks for this world shares its launch
-            cases = self.cases(trial, group.size)
+            parts = list(self.cases(trial, group.size))
+            cases = [parts[at : at + group.size] for at in range(0, len(parts), group.size)]
             by_member = [
                 [(part.args, part.grad_output, [*part.grads, *part.totals]) for part in by_rank]
                 for by_rank in zip(*cases)
             ]
             # Ask for only an eighth of the limit: that covers both passes, and an answer may
             # have only its forward right.
-            travels = int(sum(part.max_bytes for by_rank in cases for part in by_rank) / 8)
+            travels = int(sum(part.max_bytes for part in parts) / 8)
             own = Own(by_member, group.members)
             run = trial.launch_group(_run, self.adapt, own, group=group, travels=travels)
             self._expect_own_calls(run)
@@ -215,10 +202,8 @@ class ShardedCheck(Check):
         torch has too many differentiable collectives to forbid each one by name.
         """
         for call in (call for calls in run.trace.calls for call in calls if call.sent):
-            expect(
-                call.line != UNKNOWN or DIFFERENTIABLE not in self.forbid,
-                refusal(f"Its backward {call.kind} is torch's, so a built-in collective"),
-            )
+            message = refusal(f"Its backward {call.kind} is torch's, so a built-in collective")
+            expect(call.line != UNKNOWN or DIFFERENTIABLE not in self.forbid, message)
 
     def values(
         self, title: str, points: float, hint: str = "", groups: Sequence[RankGroup] = WORLDS
@@ -240,11 +225,8 @@ class ShardedCheck(Check):
         def test(trial: Trial) -> None:
             for result in self.results(trial, SUBGROUPS):
                 # A world of three has passed, so if a group of three fails, `group` is the cause.
-                hint = (
-                    "Do you pass `group` to get_rank, get_world_size and every collective?"
-                    if result.ranks > 1
-                    else ""
-                )
+                advice = "Do you pass `group` to get_rank, get_world_size and every collective?"
+                hint = advice if result.ranks > 1 else ""
                 result.expect_outputs(hint)
                 result.expect_gradients(hint)
 

@@ -74,10 +74,8 @@ def own_share(trial: Trial) -> None:
         for _, pieces in _backward_run(trial, job).results
     ]
     counts = list(map(len, blocks))
-    expect(
-        all(counts) and sum(counts) == job.config.layers,
-        f"Along pp, the 3 ranks hold {counts} of the {job.config.layers} blocks.",
-    )
+    message = f"Along pp, the 3 ranks hold {counts} of the {job.config.layers} blocks."
+    expect(all(counts) and sum(counts) == job.config.layers, message)
     for axis, alone in ("tp", cut), ("dp", replicated):
         expect_shared_work(alone, _backward_run(trial, alone), axis)
 

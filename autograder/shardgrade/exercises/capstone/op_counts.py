@@ -70,12 +70,11 @@ def required(config: Config, rows: int) -> dict[str, Requirement]:
     tokens, hidden, layers = rows * config.positions, config.width, config.layers
     per_token = (12 * layers * hidden + config.vocab + layers * config.positions) * hidden
     everything = "Every token of the batch must go through every layer, forward and backward."
+    every_weight = "Every step must update every weight."
     return {
         MATMUL: Requirement(6 * per_token * tokens, "matmul FLOPs", everything),
         GELU: Requirement(4 * hidden * layers * tokens, "GELU elements", everything),
         NORM: Requirement((2 * layers + 1) * hidden * tokens, "LayerNorm elements", everything),
         SOFTMAX: Requirement(config.vocab * tokens, "softmax elements", everything),
-        ADAM: Requirement(
-            config.parameters, "Adam updates", "Every step must update every weight."
-        ),
+        ADAM: Requirement(config.parameters, "Adam updates", every_weight),
     }

@@ -198,10 +198,8 @@ def fits(trial: Trial) -> None:
 
 
 def _within(goal: float, trial: Trial) -> None:
-    expect(
-        trial.step_seconds and trial.step_seconds <= goal,
-        "Look at its timeline. Which ranks wait, and for what?",
-    )
+    message = "Look at its timeline. Which ranks wait, and for what?"
+    expect(trial.step_seconds and trial.step_seconds <= goal, message)
 
 
 for _goal in GOALS:

@@ -129,10 +129,8 @@ def _expect_resumed(trial: Trial, job: MeshJob, saved: list, allowed: set[int], 
             len(set(first)) == 1 and first[0] in allowed,
             f"{when} The ranks resume from steps {first}, but all should resume from {wanted}.",
         )
-        expect(
-            set(second) == {first[0] + 1},
-            f"{when} After a further save, at step {first[0] + 1}, they resume from {second}.",
-        )
+        message = f"{when} After a further save, at step {first[0] + 1}, they resume from {second}."
+        expect(set(second) == {first[0] + 1}, message)
         try:
             expect_shards([pieces for _, pieces in results], truth[second[0]][2], "weight")
         except Failure as failure:

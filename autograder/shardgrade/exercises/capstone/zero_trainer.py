@@ -55,9 +55,8 @@ def expect_baseline_steps(trial: Trial, job: MeshJob, driver: Any = run_steps) -
     truth = single_device(job, STEPS)
     for step, (loss, _, _) in enumerate(truth):
         for rank, own in enumerate(losses):
-            expect_close(
-                own[step], loss, f"{job}: rank {rank}'s loss in step {step + 1}", rtol=1e-3
-            )
+            what = f"{job}: rank {rank}'s loss in step {step + 1}"
+            expect_close(own[step], loss, what, rtol=1e-3)
     with failures_in(f"{job}, after {STEPS} steps"):
         expect_shards(pieces, truth[-1][2], "weight")
 
