@@ -24,9 +24,8 @@ def limit_resources() -> None:
         limits[resource.RLIMIT_DATA] = psutil.Process().memory_info().data + MEMORY
     for kind, limit in limits.items():
         hard = resource.getrlimit(kind)[1]
-        resource.setrlimit(
-            kind, (limit if hard == resource.RLIM_INFINITY else min(limit, hard),) * 2
-        )
+        allowed = limit if hard == resource.RLIM_INFINITY else min(limit, hard)
+        resource.setrlimit(kind, (allowed, allowed))
 
 
 def drive(

@@ -151,9 +151,8 @@ def _import(args: Namespace) -> None:
                 from shardgrade.classroom import exams
 
                 source = stack.enter_context(exams.typed_in(course, lesson, source, print))
-            importing.import_submissions(
-                course, lesson, source, args.times, _read_options(args), args.order
-            )
+            options = _read_options(args)
+            importing.import_submissions(course, lesson, source, args.times, options, args.order)
     print(f"{lesson} has {len(course.submitters(lesson))} submissions.")
 
 
@@ -291,12 +290,11 @@ def _parser() -> argparse.ArgumentParser:
     add("course", type=Path, metavar="DIR")
     add("--lessons", nargs="+", default=[], metavar="LESSON", help="such as 04 05 06; default: all")
     add("--roster", type=Path, metavar="CSV")
-    add("--due", nargs="+", action="extend", default=[], metavar="LESSON=TIME")
     several = {"nargs": "+", "action": "extend", "default": []}
+    add("--due", **several, metavar="LESSON=TIME")
     add("--extension", **several, metavar="STUDENT:LESSON=TIME", help="=none removes one")
-    add(
-        "--drop", **several, metavar="LOGIN", help="end their login and leave them out; all is kept"
-    )
+    dropping = "end their login and leave them out; all is kept"
+    add("--drop", **several, metavar="LOGIN", help=dropping)
     add("--undrop", **several, metavar="LOGIN", help="take them back")
     add("--solutions", type=Path, metavar="DIR", help="a checkout's solutions/, for the rubrics")
     add("--timezone", help="of the times that you give, such as Europe/Berlin; default: UTC")

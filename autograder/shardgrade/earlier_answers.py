@@ -19,12 +19,8 @@ def source_of(work: Submission, names: list[str], known: set[str]) -> str:
     """Return the source of these answers and all that they use. Imports of `known` are left out."""
     needed = program.needed_by(work, names)
     missing = {name for statement in needed for name in statement.reads} - known
-    imports = ast.Import, ast.ImportFrom
-    texts = [
-        s.text
-        for s in needed
-        if not isinstance(s.node, imports) or s.binds & missing or not s.binds
-    ]
+    imports = [s for s in needed if isinstance(s.node, (ast.Import, ast.ImportFrom))]
+    texts = [s.text for s in needed if s not in imports or s.binds & missing or not s.binds]
     return f"# From {work.path.name}\n" + "\n\n\n".join(dict.fromkeys(texts))
 
 

@@ -96,9 +96,8 @@ class _Disabler:
             if name.startswith(self.forbid) and within(name, self.forbid):
                 module = sys.modules[name]
                 for attribute, value in list(vars(module).items()):
-                    self._disable_all(
-                        value, getattr(module, "__file__", None), f"{name}.{attribute}"
-                    )
+                    file = getattr(module, "__file__", None)
+                    self._disable_all(value, file, f"{name}.{attribute}")
 
     def _disable_member(self, module: ModuleType, attribute: str, name: str) -> None:
         value = vars(module).get(attribute)

@@ -68,9 +68,8 @@ class Grader:
             answers = program.Answers(dict.fromkeys(submission.exercises, UNTOUCHED))
         else:
             answers = program.extract(submission, self.fork_server())
-        chosen = {
-            name: answers.by_name[name] for name in submission.exercises if only in (None, name)
-        }
+        names = [name for name in submission.exercises if only in (None, name)]
+        chosen = {name: answers.by_name[name] for name in names}
 
         def report_of(name: str, answer: PackedAnswer, secret: int | None) -> Report:
             report = judge(find(name), answer, self.fork_server(), secret)

@@ -55,9 +55,8 @@ class PackedAnswer:
             return PackedAnswer(obstacle=f"It uses a value that cannot be sent to a rank: {error}")
         if left:
             return _with_stubs(left, {name, getattr(value, "__name__", name)})
-        return PackedAnswer(
-            packed, tuple(sorted(set(map(top_level_name, pickled_functions(value))) - {name}))
-        )
+        uses = tuple(sorted(set(map(top_level_name, pickled_functions(value))) - {name}))
+        return PackedAnswer(packed, uses)
 
     def as_report(self, name: str, max_score: float) -> Report:
         """Return the report for an answer that cannot be run."""
@@ -196,9 +195,8 @@ def check(name: str, answer: Any) -> Report:
 def _for_the_learner(report: Report, demo_variables: dict[str, demonstrations.Variable]) -> Report:
     """Record the points for the start page, and explain any name that the kernel is missing."""
     failures = "\n".join(verdict.detail for verdict in report.verdicts)
-    notes = demonstrations.notes_on(failures, demo_variables) or [
-        kernel.about_missing_name(failures)
-    ]
+    notes = demonstrations.notes_on(failures, demo_variables)
+    notes = notes or [kernel.about_missing_name(failures)]
     try:
         # A blank copy takes no points away, and a warm-up has none.
         if report.judged and report.max_score and not report.not_attempted:

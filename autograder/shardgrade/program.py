@@ -81,9 +81,8 @@ def _collect(submission: Submission, found: Answers) -> tuple[list[CellStatement
             continue
         own = given is None or markup.is_setup(given)
         try:
-            parsed = _statements(
-                f"cell {text.number}", text.source, exercises=tuple(names), is_learners=own
-            )
+            cell = f"cell {text.number}"
+            parsed = _statements(cell, text.source, exercises=tuple(names), is_learners=own)
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             what = f"cell {text.number}, line {getattr(error, 'lineno', 1)}"
             what += f": {type(error).__name__}: {getattr(error, 'msg', error)}"

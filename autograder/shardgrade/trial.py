@@ -117,9 +117,8 @@ def _as_failure(error: RankError, ranks: int) -> Failure:
     """Turn the error of a launch into a message for the learner."""
     text, raised = str(error), error.raised
     if raised and raised.type == _FORBIDDEN:  # a refusal needs neither the ranks nor its type
-        text = error_messages.with_frames(
-            raised.text.removeprefix(f"{_FORBIDDEN}: "), raised.frames
-        )
+        refusal = raised.text.removeprefix(f"{_FORBIDDEN}: ")
+        text = error_messages.with_frames(refusal, raised.frames)
     if ranks == 1:  # the exercise may never have spoken of ranks
         text = re.sub("^Rank 0 ", "Your code ", text)
     return LimitExceeded(text) if error.kind in ("time limit", "resource limit") else Failure(text)

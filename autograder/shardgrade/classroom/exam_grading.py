@@ -11,7 +11,7 @@ from shardgrade.grading import Graded, Grader
 from shardgrade.judge import UNTOUCHED, PackedAnswer
 from shardgrade.problems import hunts, marking
 from shardgrade.problems.papers import Paper
-from shardgrade.problems.problem import BugHunt, Calculation, MultipleChoice
+from shardgrade.problems.problem import BugHunt
 from shardgrade.report import Report
 from shardgrade.submission import Submission
 
@@ -61,7 +61,6 @@ def grade(
         answer = answers.by_name[name]
         if isinstance(problem, BugHunt):
             return marking.mark_program(name, problem, answer, grader.fork_server(), course.secret)
-        assert isinstance(problem, (Calculation, MultipleChoice))
         if answer.stated is None and (text := _without_quotes(name, work)):
             repairs.append(f"{name}: read as text, though its cell does not run")
             answer = PackedAnswer(stated=text)

@@ -132,9 +132,8 @@ def draw(
         _expect_unused(course, exam)
     is_new = replace or not course.is_exam(exam)
     stored = {} if is_new else json.loads((keys / "exam.json").read_bytes())
-    picked = sorted({resolve_lesson(word, lessons.shipped()) for word in words}) or stored.get(
-        "lessons"
-    )
+    named = sorted({resolve_lesson(word, lessons.shipped()) for word in words})
+    picked = named or stored.get("lessons")
     if not picked:
         raise InputError("name the lessons to draw from, as in --lessons 01 06 14.")
     if stored and (picked != stored["lessons"] or count not in (None, len(stored["families"]))):

@@ -17,10 +17,9 @@ def _failed(row: LessonMark, exercise: str) -> list[str]:
     report = row.result.reports.get(exercise) if row.result else None
     if report is None or not report.judged:
         return []
-    failed = [verdict.title for verdict in report.verdicts if verdict.mark == "FAIL"]
-    return (
-        failed if report.verdicts else [NOT_ATTEMPTED if report.not_attempted else "does not run"]
-    )
+    if not report.verdicts:
+        return [NOT_ATTEMPTED if report.not_attempted else "does not run"]
+    return [verdict.title for verdict in report.verdicts if verdict.mark == "FAIL"]
 
 
 def _by_lesson(rows: list[LessonMark]) -> list[list[object]]:

@@ -155,12 +155,10 @@ def _take_files(
             else:
                 by_attempt[label.student, label.attempt or datetime.max].append((label, entry))
         detect_lesson = _LessonDetector(course, lesson)
-        uploads = [
-            _unpack(
-                key[0], by_attempt[key], Path(drafts, str(number)), course, detect_lesson, notify
-            )
-            for number, key in enumerate(sorted(by_attempt))
-        ]
+        uploads = []
+        for number, key in enumerate(sorted(by_attempt)):
+            draft = Path(drafts, str(number))
+            uploads.append(_unpack(key[0], by_attempt[key], draft, course, detect_lesson, notify))
         latest = {upload.student: upload for upload in uploads}
         _refuse_another_lessons(source, lesson, list(latest.values()))
         for student in latest.keys() & sheet.times.keys():

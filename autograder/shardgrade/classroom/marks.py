@@ -92,6 +92,11 @@ def _open_holds(result: results.Result, notebook: Any, accepted: list[str]) -> l
     ]
 
 
+def _mark(grade: Any, comments: dict[str, str]) -> Mark:
+    comment = comments.get(grade.name.removesuffix("_check"), "")
+    return Mark(grade.name, None if waits(grade) else grade.score, grade.max_score, comment)
+
+
 def _row(course: Course, gradebook: Any, about: tuple[Student, str, float]) -> LessonMark:
     context = course, about[1], about[0].id
     if not (receipt := receipts.counted(*context)):
@@ -113,15 +118,7 @@ def _row(course: Course, gradebook: Any, about: tuple[Student, str, float]) -> L
     notebook = submitted.notebooks[0]
     to_decide += _open_holds(result, notebook, receipt.accepted)
     comments = {comment.name: comment.comment or "" for comment in notebook.comments}
-    marks = tuple(
-        Mark(
-            g.name,
-            None if waits(g) else g.score,
-            g.max_score,
-            comments.get(g.name.removesuffix("_check"), ""),
-        )
-        for g in notebook.grades
-    )
+    marks = tuple(_mark(grade, comments) for grade in notebook.grades)
     waiting = [mark for mark in marks if mark.score is None]
     status = UNMARKED if waiting else results.GRADED
     if any(mark.name in result.reports for mark in waiting):

@@ -38,10 +38,8 @@ def _origin(course: Course, row: LessonMark) -> dict[str, str]:
 def _word(row: LessonMark) -> str:
     """Return a name of letters only, so that no platform mistakes part of it for an id."""
     student = row.student
-    return (
-        "".join(filter(str.isalpha, student.last_name + student.first_name + student.id))
-        or "student"
-    )
+    letters = filter(str.isalpha, student.last_name + student.first_name + student.id)
+    return "".join(letters) or "student"
 
 
 def _zip_feedback(
@@ -71,15 +69,9 @@ def _zip_feedback(
 
 def _canvas_table(course: Course, columns: list[list[LessonMark]]) -> list[list[object]]:
     """Write marks as percentages, which Canvas scales to the assignment's own points."""
+    about_student = ["Student", "ID", "SIS User ID", "SIS Login ID", "Section"]
     table: list[list[object]] = [
-        [
-            "Student",
-            "ID",
-            "SIS User ID",
-            "SIS Login ID",
-            "Section",
-            *(c[0].lesson for c in columns),
-        ],
+        [*about_student, *(column[0].lesson for column in columns)],
         ["Points Possible", "", "", "", "", *(column[0].max_score for column in columns)],
     ]
     for rows in zip(*columns):

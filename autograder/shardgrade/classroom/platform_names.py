@@ -53,21 +53,17 @@ def label(
             time = _time(course, f"{match['day']} {match['clock'].replace('-', ':')}")
             return Label(known or directory.login(words[-1]), own_name(match), "Blackboard", time)
         if match := BRIGHTSPACE.fullmatch(part):
-            time = _time(
-                course, f"{match['day']} {match['hour']}:{match['minute']}{match['half'] or ''}"
-            )
-            return Label(
-                directory.named(match["name"], match["id"]), own_name(match), "Brightspace", time
-            )
+            clock = f"{match['hour']}:{match['minute']}{match['half'] or ''}"
+            student = directory.named(match["name"], match["id"])
+            time = _time(course, f"{match['day']} {clock}")
+            return Label(student, own_name(match), "Brightspace", time)
         if (match := CANVAS.fullmatch(part)) and (part == path.name or part.endswith(".zip")):
-            student = directory.by("lms", match["id"]) or directory.named(
-                match["name"], match["id"]
-            )
+            name, number = match["name"], match["id"]
+            student = directory.by("lms", number) or directory.named(name, number)
             if student or part == path.name:
-                origin = {"canvas_user": match["id"], "canvas_file": match["attachment"]}
-                return Label(
-                    student, own_name(match), receipts.CANVAS, None, bool(match["late"]), origin
-                )
+                origin = {"canvas_user": number, "canvas_file": match["attachment"]}
+                is_late = bool(match["late"])
+                return Label(student, own_name(match), receipts.CANVAS, None, is_late, origin)
     words = [*(part.removesuffix(".zip") for part in path.parts[:-1]), path.stem]
     return Label(next(filter(None, map(directory.login, words)), None), path.name)
 

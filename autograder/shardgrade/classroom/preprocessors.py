@@ -13,20 +13,13 @@ from nbgrader.converters.base import NbGraderException
 
 from shardgrade import build, markup, navigation
 from shardgrade.catalogue import load_local
-from shardgrade.classroom import (
-    exchange,
-    feedback,
-    formgrader,
-    lateness,
-    manual_marks,
-    nbgrader_export,
-    releases,
-    results,
-    safe_markdown,
-)
+from shardgrade.classroom import feedback, formgrader, lateness, manual_marks, releases, results
 from shardgrade.classroom.course import Course
+from shardgrade.classroom.exchange import Collect, ReleaseFeedback, ReleaseWithPapers
 from shardgrade.classroom.nbgrader_api import context_of
+from shardgrade.classroom.nbgrader_export import FinalMarks
 from shardgrade.classroom.opening import open_course
+from shardgrade.classroom.safe_markdown import as_html
 from shardgrade.templates import macros
 from shardlab.errors import InputError
 
@@ -38,9 +31,9 @@ def configure(config: Any, root: Path) -> None:
     config.CourseDirectory.root = str(course.root)
     config.CourseDirectory.course_id = course.id
     config.Exchange.root = course.exchange
-    config.ExchangeFactory.collect = exchange.Collect
-    config.ExchangeFactory.release_assignment = exchange.ReleaseWithPapers
-    config.ExchangeFactory.release_feedback = exchange.ReleaseFeedback
+    config.ExchangeFactory.collect = Collect
+    config.ExchangeFactory.release_assignment = ReleaseWithPapers
+    config.ExchangeFactory.release_feedback = ReleaseFeedback
     config.ClearSolutions.update(build.STUBS)
     config.GenerateAssignment.preprocessors = [SetPoints, *build.RELEASE_STEPS, Stamp, SaveCells]
     config.Autograde.exporter_class = Rebuild
@@ -49,7 +42,7 @@ def configure(config: Any, root: Path) -> None:
     config.Autograde.autograde_preprocessors = [RunChecks, SaveAutoGrades, LatePenalty]
     config.GenerateFeedback.exporter_class = feedback.Page
     config.GenerateFeedback.preprocessors = []
-    config.ExportApp.plugin_class = nbgrader_export.FinalMarks
+    config.ExportApp.plugin_class = FinalMarks
     formgrader.adapt()
 
 
@@ -145,13 +138,13 @@ def _for_marking(
         if cell.get("id") in (navigation.TOP, navigation.END):
             continue
         if cell["cell_type"] == "markdown" and cell["source"] not in given:
-            cell["source"] = safe_markdown.as_html(cell["source"], cell.pop("attachments", {}))
+            cell["source"] = as_html(cell["source"], cell.pop("attachments", {}))
         elif cell["cell_type"] == "markdown":
             cell["source"] = navigation.without_links(cell["source"])
         cells.append(cell)
         name, rubric = markup.grade_id(cell), ""
         if markup.is_written(cell):
-            rubric = safe_markdown.as_html(rubrics.get(name, no_rubric), {})
+            rubric = as_html(rubrics.get(name, no_rubric), {})
         if rubric or ledger.earlier(name):
             html = macros("feedback").for_markers(ledger.earlier(name), rubric)
             cells.append(feedback.note(html, f"marking-{number}", (feedback.FOR_MARKERS,)))

@@ -75,12 +75,8 @@ def superseded_folder(course: Course, lesson: str, student: str) -> Path:
 
 def others(course: Course, lesson: str, student: str) -> list[Receipt]:
     """Return the student's submissions that do not count."""
-    folders = (
-        path
-        for path in superseded_folder(course, lesson, student).glob("*")
-        if path.name.isdecimal()
-    )
-    return [load(folder, int(folder.name)) for folder in folders]
+    folders = superseded_folder(course, lesson, student).glob("*")
+    return [load(folder, int(folder.name)) for folder in folders if folder.name.isdecimal()]
 
 
 def counted(course: Course, lesson: str, student: str) -> Receipt | None:

@@ -84,11 +84,9 @@ def _release_file(course: Course, lesson: str) -> Path:
     """
     path = course.root / "release" / lesson / f"{lesson}.ipynb"
     original = course.original_of(path)
-    if original.exists() and path.exists():
-        return (
-            original if with_current_imports(original.read_bytes()) == path.read_bytes() else path
-        )
-    return path
+    if not (original.exists() and path.exists()):
+        return path
+    return original if with_current_imports(original.read_bytes()) == path.read_bytes() else path
 
 
 def _key(course: Course, lesson: str, student: str, code: str) -> str:
@@ -96,9 +94,8 @@ def _key(course: Course, lesson: str, student: str, code: str) -> str:
     digest = hashlib.sha256(bytes.fromhex(code))
     files = [course.root / "secret", course.root / "source" / lesson / LOCAL_EXERCISES]
     files += [_release_file(course, lesson), exams.key_of(course, lesson, student)]
-    for path in filter(
-        Path.exists, [*files, *Receipt(course.submitted(lesson, student)).notebooks]
-    ):
+    files += Receipt(course.submitted(lesson, student)).notebooks
+    for path in filter(Path.exists, files):
         with path.open("rb") as file:
             digest.update(os.fsencode(path.name) + hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
@@ -140,9 +137,8 @@ def grader(course: Course) -> Grader:
 
     def start() -> ForkServer:
         interrupts.check()
-        _running.add(
-            fork_server := sandbox.sandboxed_fork_server() if is_sandboxed else ForkServer()
-        )
+        fork_server = sandbox.sandboxed_fork_server() if is_sandboxed else ForkServer()
+        _running.add(fork_server)
         try:
             if is_sandboxed:
                 sandbox.confirm(fork_server, [course.root / "secret", Path(course.exchange)])
@@ -179,12 +175,8 @@ def _for_the_learner(hidden: Report, public: Report | None) -> Report:
 def _solution_fails(course: Course, lesson: str, exercise: str) -> bool:
     """Whether the check fails the lesson's own solution, if the course has the solution."""
     source = course.root / "source" / lesson / f"{lesson}.ipynb"
-    key = (
-        course.root,
-        exercise,
-        _key(course, lesson, "", _version_of_code()),
-        source.stat().st_mtime,
-    )
+    inputs = _key(course, lesson, "", _version_of_code())
+    key = course.root, exercise, inputs, source.stat().st_mtime
     if key not in _solutions:
         solved = submission.read(source, {lesson: course.released(lesson)})
         with grader(course) as sandboxed:

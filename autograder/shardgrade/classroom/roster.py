@@ -68,9 +68,8 @@ def read(path: Path, options: tables.ReadOptions | None = None) -> list[Student]
     students: dict[str, Student] = {}
     for line, row in tables.read_table(path, COLUMNS, _as_moodle_has_them, options).rows:
         if row.get("name") in _CANVAS_OWN_ROWS or not any(row.values()):
-            options.notify(
-                f"{path}, line {line} is left out: {row.get('name') or 'it names nobody'}"
-            )
+            why = row.get("name") or "it names nobody"
+            options.notify(f"{path}, line {line} is left out: {why}")
             continue
         student = _student(row)
         if not LOGIN.fullmatch(student.id):

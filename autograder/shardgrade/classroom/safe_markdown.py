@@ -30,9 +30,8 @@ class _Renderer(IPythonRenderer):
         return escape(html)
 
     def link(self, text: str, url: str, title: str | None = None) -> str:
-        return (
-            f'<a href="{escape(url)}">{text}</a>' if _WEB.match(url) else f"{text} ({escape(url)})"
-        )
+        address = escape(url)
+        return f'<a href="{address}">{text}</a>' if _WEB.match(url) else f"{text} ({address})"
 
     def image(self, text: str, url: str, title: str | None = None) -> str:
         name = unquote(url.removeprefix("attachment:"))

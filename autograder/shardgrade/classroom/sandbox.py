@@ -61,9 +61,8 @@ def sandboxed_fork_server() -> ForkServer:
 def _sandbox_advice(output: str) -> str:
     """Return advice for bubblewrap's error message."""
     is_restricted = _APPARMOR_SETTING.exists() and _APPARMOR_SETTING.read_text().strip() == "1"
-    if re.search("uid map|RTM_NEWADDR", output) or (
-        is_restricted and "Permission denied" in output
-    ):
+    is_denied = is_restricted and "Permission denied" in output
+    if re.search("uid map|RTM_NEWADDR", output) or is_denied:
         return _APPARMOR
     if re.search("namespace|mount proc|make / slave|pivot_root", output):
         return _NAMESPACES

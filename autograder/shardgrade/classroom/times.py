@@ -49,9 +49,8 @@ def parse(text: str, zone: str, order: Order = None) -> datetime:
 
 
 def _date(text: str, order: Order) -> date:
-    if match := re.fullmatch(r"(\d{4})(\d\d)(\d\d)", text) or re.fullmatch(
-        r"(\d{4})[-/](\d\d?)[-/](\d\d?)", text
-    ):
+    without_separators = re.fullmatch(r"(\d{4})(\d\d)(\d\d)", text)
+    if match := without_separators or re.fullmatch(r"(\d{4})[-/](\d\d?)[-/](\d\d?)", text):
         return date(*map(int, match.groups()))
     if match := re.fullmatch(r"(\d\d?)[/.-](\d\d?)[/.-](\d{4})", text):
         first, second, year = map(int, match.groups())

@@ -70,9 +70,8 @@ def _whose(row: dict[str, str], directory: Directory) -> set[str]:
     words = [row[name] for name in ("login", "email", "id") if row.get(name)]
     found = {directory.by(kind, word) for word in words for kind in ("id", "email")} - {None}
     if not found and directory.is_roster:
-        found = {
-            directory.by("lms", row.get("id", "")) or directory.by("name", row.get("name", ""))
-        }
+        by_number = directory.by("lms", row.get("id", ""))
+        found = {by_number or directory.by("name", row.get("name", ""))}
     elif not found and "participant" in row:
         found = {directory.named(row.get("name", ""), re.sub(r"\D", "", row["participant"]))}
     elif not found:

@@ -11,16 +11,10 @@ from typing import Any
 from tqdm import tqdm
 
 from shardgrade.catalogue import load_local
-from shardgrade.classroom import (
-    exchange,
-    manual_marks,
-    marks,
-    nbgrader_api,
-    preprocessors,
-    receipts,
-    results,
-)
+from shardgrade.classroom import manual_marks, marks, nbgrader_api, receipts, results
 from shardgrade.classroom.course import Course
+from shardgrade.classroom.exchange import NOTE
+from shardgrade.classroom.preprocessors import clear_scores
 from shardgrade.report import Report
 from shardlab.errors import InputError
 
@@ -40,10 +34,10 @@ def prepare(course: Course, lesson: str) -> None:
     """Write `release/LESSON`, and its cells into the gradebook. No student can see it yet."""
     nbgrader, folder = nbgrader_api.connect(course), course.root / "release" / lesson
     with tempfile.TemporaryDirectory(dir=course.root) as spare:
-        if folder.exists():  # nbgrader deletes the old release first, even if it then fails
-            folder.rename(Path(spare, lesson))
-        outcome = nbgrader.generate_assignment(lesson)
         old = Path(spare, lesson)
+        if folder.exists():  # nbgrader deletes the old release first, even if it then fails
+            folder.rename(old)
+        outcome = nbgrader.generate_assignment(lesson)
         if old.exists() and (not outcome["success"] or _content(old) == _content(folder)):
             shutil.rmtree(folder, ignore_errors=True)
             old.rename(folder)
@@ -52,9 +46,8 @@ def prepare(course: Course, lesson: str) -> None:
 
 def release(course: Course, lesson: str) -> None:
     prepare(course, lesson)
-    nbgrader_api.expect_success(
-        nbgrader_api.connect(course).release_assignment(lesson), f"release {lesson}"
-    )
+    outcome = nbgrader_api.connect(course).release_assignment(lesson)
+    nbgrader_api.expect_success(outcome, f"release {lesson}")
 
 
 def collect(course: Course, lesson: str) -> list[str]:
@@ -62,7 +55,7 @@ def collect(course: Course, lesson: str) -> list[str]:
     outcome = nbgrader_api.connect(course).collect(lesson)
     nbgrader_api.expect_success(outcome, f"collect {lesson}")
     output = outcome.get("log", "").splitlines()
-    return [line.partition(exchange.NOTE)[2] for line in output if exchange.NOTE in line]
+    return [line.partition(NOTE)[2] for line in output if NOTE in line]
 
 
 def _enter(
@@ -72,18 +65,15 @@ def _enter(
     if result.status == results.GRADED:
         ledger = manual_marks.load(course, lesson, student)
         with course.gradebook() as gradebook:
-            if (
-                ledger
-                and ledger.entered
-                and marks.entered(course, gradebook, lesson, student, result)
-            ):
+            is_known = ledger and ledger.entered
+            if is_known and marks.entered(course, gradebook, lesson, student, result):
                 return result
         why = nbgrader_api.cause(nbgrader.autograde(lesson, student))
         if not why:
             return result
         result = results.Result(result.key, f"cannot be graded: nbgrader says: {why}", retry=True)
         results.save(course, lesson, student, result)
-    preprocessors.clear_scores(course, lesson, student)
+    clear_scores(course, lesson, student)
     receipts.withdraw(course, lesson, student)
     return result
 

@@ -57,11 +57,8 @@ class Folder:
         if not path.is_file():
             return None
         status = path.stat()
-        version = (
-            status.st_mtime_ns,
-            status.st_size,
-            {n: lessons.release_of(r) for n, r in released.items()},
-        )
+        releases = {n: lessons.release_of(r) for n, r in released.items()}
+        version = status.st_mtime_ns, status.st_size, releases
         if path not in self._read or self._read[path][0] != version:
             copy = None
             with suppress(Ungradable, ValueError):  # a notebook of the learner's own, or no JSON

@@ -86,9 +86,8 @@ def _progress(folder: Folder) -> list[str]:
         "An exercise has the points that its check gave when you last ran it. Written questions "
         "are not counted.",
     ]
-    drawn_for = [
-        name for name in released if name in lessons.shipped() and name != WITHOUT_PROBLEMS
-    ]
+    with_problems = lessons.shipped().keys() - {WITHOUT_PROBLEMS}
+    drawn_for = [name for name in released if name in with_problems]
     if links := [f"[{name[:2]}]({name}.ipynb{PRACTISE})" for name in drawn_for]:
         paragraphs.append(
             f"**Practise** on fresh problems, new at every click: {', '.join(links)}."

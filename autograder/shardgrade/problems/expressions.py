@@ -164,9 +164,8 @@ class Parser:
                 total = _with_unit(_bracketed(total), Term(scale, word, True))
             value = total.quantity.value + term.quantity.value * (-1 if sign == "-" else 1)
             quantity = Quantity(value, _common_dimension([total, term]))
-            total = Term(
-                quantity, f"{total.text} {sign} {term.text}", total.has_unit or term.has_unit
-            )
+            has_unit = total.has_unit or term.has_unit
+            total = Term(quantity, f"{total.text} {sign} {term.text}", has_unit)
         return total
 
     def product(self) -> Term:

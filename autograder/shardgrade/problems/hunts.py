@@ -26,7 +26,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor"""
-FORBIDDEN = ("shardgrade.problems.families",)  # which have the programs without their faults
+FORBIDDEN = ("shardgrade.problems.families",)  # these modules contain the correct programs
 
 Randn = Callable[..., Tensor]  # of a shape, in float64
 
@@ -94,10 +94,8 @@ class Hunt:
         for case, results in zip(cases, zip(*run.results)):
             try:
                 _compare(case, results)
-                expect(
-                    sent <= case.max_bytes,
-                    f"A rank sent {sent:,.0f} bytes, and the limit is {case.max_bytes:,.0f}.",
-                )
+                message = f"A rank sent {sent:,.0f} bytes, and the limit is {case.max_bytes:,.0f}."
+                expect(sent <= case.max_bytes, message)
                 yield str(run.warnings[0]) if run.warnings else ""
             except Failure as failure:
                 yield str(failure)
@@ -136,9 +134,8 @@ def _changes(faulty: str, fixed: str) -> str:
     first = next(number for number, (a, b) in enumerate(zip(before, after), 1) if a != b)
     lines = list(unified_diff(before, after, n=1, lineterm=""))[2:]
     changed = [line for line in lines if not line.startswith(("@@", " def "))]
-    return "\n".join(
-        [f"At line {first}, remove the lines marked -, and add the lines marked +:", *changed]
-    )
+    heading = f"At line {first}, remove the lines marked -, and add the lines marked +:"
+    return "\n".join([heading, *changed])
 
 
 def compiled(source: str) -> Callable[..., Any]:

@@ -83,7 +83,7 @@ def _topic(problem: Problem) -> str:
     return problem.family.replace("_", " ")
 
 
-def mark_stated(name: str, problem: Calculation | MultipleChoice, answer: PackedAnswer) -> Report:
+def mark_stated(name: str, problem: Problem, answer: PackedAnswer) -> Report:
     """Mark a number or a letter. An unreadable answer is not judged, so a person can look at it."""
     if answer.stated is None:
         why = f'Its value is neither text nor a number: write {name} = "your answer".'
@@ -93,6 +93,7 @@ def mark_stated(name: str, problem: Calculation | MultipleChoice, answer: Packed
     try:
         if isinstance(problem, Calculation):
             return _mark_number(name, problem, answer.stated)
+        assert isinstance(problem, MultipleChoice)
         return _mark_option(name, problem, answer.stated)
     except NotAQuantity as error:
         why = f"{answer.stated[:80]!r} cannot be read: {error}."

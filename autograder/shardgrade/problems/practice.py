@@ -19,14 +19,7 @@ from nbformat.v4 import new_code_cell, new_markdown_cell
 from shardgrade.classroom.files import write_atomically
 from shardgrade.judge import PackedAnswer, judge
 from shardgrade.problems import families, marking, notebooks
-from shardgrade.problems.problem import (
-    BugHunt,
-    Calculation,
-    MultipleChoice,
-    Problem,
-    as_data,
-    from_data,
-)
+from shardgrade.problems.problem import BugHunt, Problem, as_data, from_data
 from shardgrade.report import Report
 from shardlab.errors import InputError
 from shardlab.notebook import lessons
@@ -70,10 +63,8 @@ def write(folder: Path, chosen: Sequence[str], seed: int | None = None) -> Path:
     setup.metadata["jupyter"] = {"source_hidden": True}
     text = _INTRODUCTION.format(lessons=which, numbers=" ".join(numbers), rules=notebooks.RULES)
     cells = [new_markdown_cell(text, id="introduction"), setup, *notebooks.cells_of(problems)]
-    cells += [
-        new_markdown_cell(_AFTERWARDS, id="afterwards"),
-        new_code_cell("solutions()", id="end"),
-    ]
+    afterwards = new_markdown_cell(_AFTERWARDS, id="afterwards")
+    cells += [afterwards, new_code_cell("solutions()", id="end")]
     folder.mkdir(parents=True, exist_ok=True)
     paths = (folder / f"practice-{'-'.join(numbers)}-{number}.ipynb" for number in count(1))
     while True:
@@ -110,7 +101,6 @@ class Practice:
                     return judge(check, packed, fork_server)
                 report = marking.mark_program(name, problem, packed, fork_server)
         else:
-            assert isinstance(problem, (Calculation, MultipleChoice))
             report = marking.mark_stated(name, problem, packed)
         if report.verdicts and name not in self._tried:
             self._tried.add(name)

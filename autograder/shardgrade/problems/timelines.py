@@ -101,9 +101,5 @@ def reading(
         return None
     right = rng.choice(list(options))
     advice_by_option = {option: advice for option, (_, advice) in options.items()}
-    return choice(
-        rng,
-        f"{question}\n\n{figure(options[right][0], axis)}",
-        options=advice_by_option,
-        right=right,
-    )
+    with_figure = f"{question}\n\n{figure(options[right][0], axis)}"
+    return choice(rng, with_figure, options=advice_by_option, right=right)

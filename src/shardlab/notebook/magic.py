@@ -14,13 +14,7 @@ from shardlab.errors import InputError
 from shardlab.notebook import stubs
 from shardlab.ranks import torchrun
 from shardlab.ranks.elastic import Flags
-from shardlab.ranks.packing import (
-    PACKING_ERRORS,
-    cell_name,
-    instructions,
-    pack,
-    register_cell,
-)
+from shardlab.ranks.packing import PACKING_ERRORS, cell_name, instructions, pack, register_cell
 
 
 def register(shell: Any) -> None:
@@ -121,17 +115,9 @@ def _compile(source: str, file: str) -> tuple[CodeType, CodeType]:
 
 
 def _notebook_values(namespace: dict[str, Any], parts: tuple[CodeType, ...]) -> dict[str, Any]:
-    bytecode = [instruction for code in parts for instruction in instructions(code)]
-    read = {
-        instruction.argval
-        for instruction in bytecode
-        if instruction.opname in ("LOAD_NAME", "LOAD_GLOBAL")
-    }
-    assigned = {
-        instruction.argval
-        for instruction in bytecode
-        if instruction.opname in ("STORE_NAME", "STORE_GLOBAL")
-    }
+    steps = [step for code in parts for step in instructions(code)]
+    read = {step.argval for step in steps if step.opname in ("LOAD_NAME", "LOAD_GLOBAL")}
+    assigned = {step.argval for step in steps if step.opname in ("STORE_NAME", "STORE_GLOBAL")}
     values = {}
     for name in sorted(read & namespace.keys() - {"__name__", "exit", "quit", "open"}):
         try:
@@ -152,9 +138,8 @@ def _execute(cell: tuple[str, str, str], parts: bytes, values: dict[str, Any], k
     register_cell(*cell)
     statements, expression = marshal.loads(parts)
     namespaces = (getattr(value, "__globals__", {}) for value in values.values())
-    namespace = next(
-        (candidate for candidate in namespaces if candidate.get("__name__") == "__main__"), {}
-    )
+    of_notebook = (scope for scope in namespaces if scope.get("__name__") == "__main__")
+    namespace = next(of_notebook, {})
     namespace.update(values, __name__="__main__", __file__=cell[0])
     exec(statements, namespace)
     result = eval(expression, namespace)
