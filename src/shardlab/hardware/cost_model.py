@@ -13,7 +13,7 @@ class Constants(NamedTuple):
     """The cost model's constants. `benchmarks/fitting` fits them to published runs."""
 
     products: float = 0.706  # the fraction of an A100's peak FLOP/s that large matmuls reach
-    passes: float = 1.33  # a memory-bound kernel's time, over its time at full bandwidth
+    passes: float = 1.33  # a memory-bound kernel's time, divided by its time at full bandwidth
     links: float = 0.878  # the fraction of a link's bandwidth that messages reach
     hopper_products: float = 0.590  # the same as `products`, for an H100
     attention: float = 0.310  # the fraction of an A100's peak that fused attention reaches

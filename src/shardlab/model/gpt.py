@@ -182,7 +182,7 @@ class Head(nn.Module):
 
 
 class GPT(nn.Module):
-    """The model: tokens (b, s) to logits (b, s, vocab). The seed alone decides its weights."""
+    """The model: tokens (b, s) to logits (b, s, vocab). Its weights depend only on `seed`."""
 
     def __init__(self, config: Config, seed: int = 0) -> None:
         super().__init__()
@@ -215,7 +215,7 @@ class GPT(nn.Module):
             self.head.out.weight = self.embed.tokens.weight
 
     def to_empty(self, **options: Any) -> Self:
-        """As `nn.Module.to_empty`, which would untie the head from the embedding."""
+        """Like `nn.Module.to_empty`, but a tied head stays tied to the embedding."""
         super().to_empty(**options).tie()
         return self
 

@@ -23,6 +23,6 @@ class _SkipInit(TorchFunctionMode):
 
 @contextmanager
 def on_meta() -> Iterator[None]:
-    """Build a model in this context, and its parameters have shapes but take no memory."""
+    """The parameters of a model that is built in this context have shapes but take no memory."""
     with torch.device("meta"), _SkipInit():
         yield

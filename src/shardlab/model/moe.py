@@ -69,7 +69,7 @@ class Dispatcher(nn.Module):
 
 
 class MoE(nn.Module):
-    """The layer: (b, s, h) to (b, s, h), in four steps: route, dispatch, compute and combine."""
+    """An MoE layer, (b, s, h) to (b, s, h). Its steps are route, dispatch, compute and combine."""
 
     parallel_plan = {"": "mixture", "router": "partial"}
 

@@ -33,7 +33,7 @@ def text_batch(
 
 
 def paragraphs() -> list[str]:
-    """The default text's paragraphs of prose, each once. Their lengths vary widely."""
+    """Return the default text's prose paragraphs, without duplicates. Their lengths vary widely."""
     prose = (part for part in default_text().split("\n\n") if part[:1].isupper())
     return list(dict.fromkeys(" ".join(part.split()) for part in prose if part.endswith(".")))
 

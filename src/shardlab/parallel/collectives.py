@@ -64,7 +64,7 @@ def tree_reduce(tensor: Tensor, dst: int, group: ProcessGroup | None = None) -> 
 
 
 def tree_all_reduce(tensor: Tensor, group: ProcessGroup | None = None) -> None:
-    """Sum `tensor` in place, up and down a tree. Its few rounds suit small tensors."""
+    """Sum `tensor` in place with a tree. It needs few rounds, so it is good for small tensors."""
     root = dist.get_process_group_ranks(group)[0]
     tree_reduce(tensor, root, group)
     tree_broadcast(tensor, root, group)

@@ -48,7 +48,7 @@ def ulysses_attention(
 ) -> Tensor:
     """Causal attention over zigzag shards, with two all-to-alls (DeepSpeed-Ulysses).
 
-    The arguments and the result are as for `ring_attention`. The ranks must divide the heads.
+    The arguments and the result are as for `ring_attention`. `heads` must be divisible by p.
     """
     ranks = dist.get_world_size(group)
     require_ranks_divide(q.size(1), "heads", ranks)

@@ -57,7 +57,7 @@ class ShardedMuon(Optimizer):
     """`torch.optim.Muon(adjust_lr_fn="match_rms_adamw")`, over ZeRO's shards or unsharded matrices.
 
     Every rank calls `step`, once the gradients are summed. A parameter of three dimensions is a
-    stack of experts' matrices. `dtype` is that of Newton–Schulz and of the messages.
+    stack of experts' matrices. Newton–Schulz and the messages use `dtype`.
     """
 
     def __init__(

@@ -100,7 +100,7 @@ def train_without_flush(
     """Train this rank's stage as PipeDream does. `inputs` and `targets` are (steps, batch, …).
 
     `method` is "stash", where each batch is one microbatch, or "2bw". `loss_fn` is a sum, and
-    `tokens` has its divisor for each step. The rest is as in `Pipeline.step`.
+    `tokens` has the divisor of each step's loss. The other arguments are as in `Pipeline.step`.
     """
     rank, ranks, m = dist.get_rank(group), dist.get_world_size(group), microbatches
     steps, batch = inputs.shape[:2]

@@ -59,7 +59,7 @@ def chunk_range(size: int, index: int, parts: int) -> tuple[int, int]:
 
 
 def cuts(param: Tensor) -> tuple[Cut, ...]:
-    """How `param` was sharded, in the order of the cuts. An unsharded parameter has none."""
+    """Return the splits that made the shard `param`, in order. An unsharded parameter has none."""
     return getattr(param, "cuts", ())
 
 

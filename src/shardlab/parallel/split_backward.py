@@ -52,9 +52,9 @@ class _InputGradientOnly(torch.autograd.Function):
 
 
 class SplitBackward(TorchFunctionMode):
-    """Splits a backward pass. Run a forward and its backward in this context, which is F and I.
+    """Splits a backward pass. In this context, backward computes the input gradients (I).
 
-    Call `weights()` later, which is W.
+    Run the forward pass (F) in it too. Later, call `weights()` for the weight gradients (W).
     """
 
     def __init__(self) -> None:
@@ -91,7 +91,7 @@ class SplitBackward(TorchFunctionMode):
         return _InputGradientOnly.apply(input, weight.detach(), detached_bias, save_for_w, anchor)
 
     def weights(self) -> None:
-        """Run W. A parameter with hooks gets its gradient through autograd, so that they run."""
+        """Run W. A parameter with hooks gets its gradient through autograd, so the hooks run."""
         views, grads = [], []
         while self.deferred:
             param, product = self.deferred.pop()

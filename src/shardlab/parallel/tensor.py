@@ -84,7 +84,7 @@ def apply_tensor_parallel(
     `plan` gives roles, such as "column" and "row", to layers that have no `parallel_plan`.
 
     Call `sum_partial_gradients` before the optimizer step if the model has experts, a layer with
-    the role "partial", or a number of KV heads that the ranks do not divide.
+    the role "partial", or a number of KV heads that is not divisible by the number of ranks.
     """
     parts = checked_parts(module, plan, group, "tensor parallelism")
     require_one_seed(module, group)

@@ -58,7 +58,7 @@ def plain_zero1_step(
 
 
 class Zero1(Replicas):
-    """ZeRO-1: shards the optimizer state. Use it as `DataParallel`, with the same arguments.
+    """ZeRO-1: shards the optimizer state. Use it like `DataParallel`, with the same arguments.
 
     Full gradients accumulate until a step's last backward pass, which reduce-scatters them.
     """

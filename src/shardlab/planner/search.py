@@ -29,7 +29,7 @@ from shardlab.planner.prediction import Plan, estimate
 from shardlab.planner.torchtitan import TORCHTITAN
 from shardlab.train.layout import Layout
 
-FRAMEWORKS = {"torchtitan": TORCHTITAN, "megatron": MEGATRON}  # What `--for` takes, by name.
+FRAMEWORKS = {"torchtitan": TORCHTITAN, "megatron": MEGATRON}  # The choices of `--for`.
 
 # The limit of each round: layouts in the first two, and simulated actions in the third.
 SCREENED_LAYOUTS = 10_000

@@ -46,7 +46,7 @@ def _mark_ranges(axes: Axes, plans: Sequence[Plan]) -> None:
 
 
 def plot_plans(plans: Sequence[Plan], warning: str = "") -> Picture:
-    """Plot each plan's step time, with its likely range, and its peak memory, both by part."""
+    """Plot a breakdown of each plan's step time, with its likely range, and of its peak memory."""
     rows, cluster = np.arange(len(plans)), plans[0].job.cluster
     unfitted = "" if cluster.is_fitted else "\nthis GPU is not fitted to any run"
     with drawing(10, 1.7 + 0.5 * len(plans)) as figure:

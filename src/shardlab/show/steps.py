@@ -91,7 +91,7 @@ def step_through(
     ranks: int,
     colors: Mapping[str, str] | None = None,
 ) -> Steps:
-    """Run the generator `program(*args)` on that many CPU ranks, and show each step of it.
+    """Run the generator `program(*args)` on `ranks` CPU ranks, and show each step of it.
 
     At each step, every rank yields a caption and a dict of what it holds: small tensors, strings,
     or lists of strings. Rank 0's caption is shown. The messages come from the run's trace.

@@ -29,7 +29,7 @@ def version_timeline(
     until: float | None = None,
     title: str = "",
 ) -> Picture:
-    """1F1B colored by `version(microbatch, rank)`, where a stage updates every m backwards.
+    """Draw 1F1B, colored by `version(microbatch, rank)`. A stage updates every m microbatches.
 
     With `until`, it stops at that time and lists the versions that each rank then holds.
     """

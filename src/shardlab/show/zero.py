@@ -12,7 +12,7 @@ from shardlab.show.widgets import explorer, powers_of_two
 from shardlab.trace import Trace
 
 PARTS = {"weights": style.WEIGHTS, "gradients": style.GRADIENTS, "optimizer state": style.OPTIMIZER}
-STAGE_NAMES = ("data parallel", "stage 1", "stage 2", "stage 3")  # Labels, by ZeRO stage.
+STAGE_NAMES = ("data parallel", "stage 1", "stage 2", "stage 3")  # Each ZeRO stage's label.
 _BYTES_PER_PARAMETER = {"2 + 2 + 12": (2, 2, 12), "2 + 4 + 12": (2, 4, 12), "4 + 4 + 8": (4, 4, 8)}
 
 
@@ -43,7 +43,7 @@ def zero_explorer() -> ipywidgets.VBox:
 
 
 def memory_panels(traces: Mapping[str, Trace]) -> Picture:
-    """Plot each rank's live tensors in several runs, on one scale, over rank 0's spans."""
+    """Plot each rank's live tensors in several runs, on one scale, with rank 0's spans marked."""
     unit, name = memory_unit(max(1e6, *(max(trace.peak_memory) for trace in traces.values())))
     peaks = {
         title: f"{format_amount(t, max(t.peak_memory) / unit)} {name}"

@@ -48,7 +48,7 @@ class Trace:
 
     @property
     def rounds(self) -> int:
-        """The rounds of sends, if each rank can send one message and receive one per round."""
+        """The number of rounds, if a rank can send one message and receive one per round."""
         sends = [call for rank in self.roles for call in self.calls[rank] if call.kind == "send"]
         moments = [(send.start, False, send) for send in sends]
         moments += [(s.partner.end, True, s) for s in sends if s.partner and s.partner.end]

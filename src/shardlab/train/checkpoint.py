@@ -37,7 +37,7 @@ _MUON = {"momentum_buffer": "muon.momentum"}
 
 @dataclass(frozen=True)
 class Progress:
-    """How far a run has come: the `step`, and the `place` in the data."""
+    """A run's progress: its `step`, and its position in the data (`place`)."""
 
     step: int = 0
     place: int = 0  # sequences read so far

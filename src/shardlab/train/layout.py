@@ -30,7 +30,7 @@ class Layout:
     dp: int = 1
     cp: int = 1
     tp: int = 1
-    ep: int = 1  # taken out of dp, so it adds no ranks
+    ep: int = 1  # uses ranks of the dp axis, so it adds no ranks
     sp: bool = False
     zero: int = 0
     schedule: str | Schedule = "1f1b"  # a generator's name, a CSV file, or a Schedule
@@ -64,7 +64,7 @@ class Layout:
 
     @property
     def schedule_label(self) -> str:
-        """Such as "1f1b", or with its chunks "interleaved × 4"."""
+        """The schedule's name and chunks, such as "1f1b" or "interleaved × 4"."""
         name = self.schedule.name if isinstance(self.schedule, Schedule) else self.schedule
         return f"{name} × {self.chunks}" if self.chunks else name
 

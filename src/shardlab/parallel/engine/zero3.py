@@ -20,7 +20,7 @@ from shardlab.torch_private import tree_leaves
 
 
 class Zero3(Replicas):
-    """ZeRO-3 (FSDP): shards the weights too. Use it as `DataParallel`.
+    """ZeRO-3 (FSDP): shards the weights too. Use it like `DataParallel`.
 
     `layers` defaults to the module's children. They must hold all the parameters, and run in that
     order on every rank. Each layer is one bucket, unless `bucket_bytes` sets a limit. For a model
@@ -116,7 +116,7 @@ class Zero3(Replicas):
         self._in_last_backward = False
 
     def publish(self) -> None:
-        """The next forward gathers the new weights, so free all the old ones."""
+        """Free all gathered weights. The next forward pass gathers the updated weights."""
         while self._gathered:
             self._unsharded[self._gathered.pop()].free()
 
