@@ -101,7 +101,10 @@ def build(target: Path, names: list[str]) -> int:
             nbformat.write(lesson, page)
         contents = "".join(
             f"\n```{{toctree}}\n:hidden:\n:glob:\n:caption: {caption}\n\n{pages}\n```\n"
-            for caption, pages in (("Lessons", "lessons/*"), ("Manual", "docs/*\nCONTRIBUTING\nCHANGELOG"))
+            for caption, pages in (
+                ("Lessons", "lessons/*"),
+                ("Manual", "docs/*\nCONTRIBUTING\nCHANGELOG"),
+            )
         )
         (source / "index.md").write_text((ROOT / "README.md").read_text() + contents)
         for page in [*source.glob("*.md"), *source.glob("docs/*.md")]:

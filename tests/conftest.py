@@ -18,6 +18,14 @@ def pytest_ignore_collect(collection_path, config):
         return not collection_path.is_relative_to(ROOT / "tests" / "gpu")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects the tests
+def pytest_collection_modifyitems(items):
+    for item in items:
+        quick = item.get_closest_marker("quick_cases")
+        if quick and item.callspec.id not in quick.args:
+            item.add_marker(pytest.mark.extended)
+
+
 def pytest_runtest_setup(item):
     """The other tests are of the CPU's behaviour, whatever the machine has."""
     visible = item.config.stash.setdefault(_VISIBLE, os.environ.get("CUDA_VISIBLE_DEVICES"))

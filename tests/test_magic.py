@@ -108,6 +108,7 @@ def rare():
     return outputs_of({"set-up", *RARE})
 
 
+@pytest.mark.extended
 def test_a_cell_sees_the_notebooks_functions_classes_and_values(shown):
     assert sorted(shown["values"].splitlines()) == ["[rank 0] hello 1", "[rank 1] hello 1"]
     assert shown["saved"] == "[1.0, 7.0] [1, 1]\n"

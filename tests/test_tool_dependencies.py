@@ -69,6 +69,7 @@ def test_other_packages_are_hidden(folder):
     assert "No module named 'pytest'" in python(folder, "-c", "import pytest").stderr
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [

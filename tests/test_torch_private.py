@@ -233,6 +233,7 @@ def test_storage_on_cpu():
     assert torch_private.storage_on_cpu(storage) is storage
 
 
+@pytest.mark.extended
 def test_set_env_rendezvous_world_backend_and_new_group():
     script = """
 import torch, torch.distributed as dist
@@ -246,6 +247,7 @@ assert dist.new_group() == "ours"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.mark.extended
 def test_add_device_with_its_tensors_kernels_and_groups():
     script = """
 import torch, torch.distributed as dist, types
@@ -289,6 +291,7 @@ def test_what_the_emulator_asks_of_operators():
     assert not torch_private.tensors_are_faked()
 
 
+@pytest.mark.extended
 def test_no_other_module_uses_a_private_name_of_torch():
     private = re.compile(r"\b(torch|dist|aten|c10d)(\.\w+)*\._[a-zA-Z]")
     uses = [

@@ -30,6 +30,7 @@ def test_the_notebook_and_the_module_have_the_same_exercises_and_no_other_lesson
     assert all(c.lesson == lesson and catalogue.find(c.name) is c for c in checks.values())
 
 
+@pytest.mark.extended
 def test_finding_a_check_imports_only_its_lesson_and_an_unknown_name_none():
     program = """
 import contextlib, sys
@@ -60,6 +61,7 @@ def test_a_groups_members_are_ranks_of_the_launch_in_order(members):
         RankGroup(ranks=3, members=members)
 
 
+@pytest.mark.extended
 def test_only_members_run_the_driver_and_the_whole_world_is_the_default_group():
     def drive(answer, group, mine):
         dist.all_reduce(mine, group=group)
@@ -99,6 +101,7 @@ def test_every_name_of_ours_that_a_check_forbids_or_allows_exists():
         assert not name.startswith("shardlab") or resolve_name(name)
 
 
+@pytest.mark.extended
 def test_no_imports_of_the_grader_run_in_a_circle_wherever_they_are_written():
     source = ROOT / "autograder"
     files = {

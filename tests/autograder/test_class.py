@@ -65,6 +65,7 @@ def graded(graded_once, tmp_path):
     return Path(shutil.copytree(graded_once, tmp_path / "course"))
 
 
+@pytest.mark.extended
 def test_init_embeds_figures_keeps_a_secret_and_replaces_nothing(course):
     released = (course / "release" / LESSON / f"{LESSON}.ipynb").read_text()
     assert "attachment:00_map.png" in released and "../images" not in released
@@ -112,6 +113,7 @@ def test_a_time_is_in_the_courses_zone_unless_it_names_another(text, utc, tmp_pa
     assert Course(tmp_path, "id", "", "Europe/Berlin").utc(text) == datetime.fromisoformat(utc)
 
 
+@pytest.mark.extended
 @needs_sandbox
 def test_each_student_gets_their_score_or_a_status(graded):
     rows = exported(graded)
@@ -131,6 +133,7 @@ def test_each_student_gets_their_score_or_a_status(graded):
     assert "size 3" in feedback and not re.search(r"\] size [56]", feedback)
 
 
+@pytest.mark.extended
 @needs_sandbox
 def test_an_assistant_replays_a_hidden_failure(graded, capsys):
     assert shardgrade(graded, "replay", "bo", "swap_edges") == 0
@@ -176,6 +179,7 @@ def test_a_file_that_turns_bad_loses_its_old_score(graded):
         assert gradebook.find_grade("ring_shift_check", LESSON, LESSON, "ada").auto_score is None
 
 
+@pytest.mark.extended
 @needs_sandbox
 def test_a_bad_file_that_is_replaced_loses_its_old_status(graded):
     (path,) = (graded / "submitted" / "di" / LESSON).glob("*.ipynb")
@@ -227,6 +231,7 @@ def test_a_damaged_result_is_ungraded_and_a_lost_secret_is_named(graded, capsys)
     assert "secret is missing" in capsys.readouterr().err
 
 
+@pytest.mark.extended
 @needs_sandbox
 def test_an_answer_is_charged_for_its_ranks_and_not_for_the_sandbox():
     charged = []
@@ -303,6 +308,7 @@ def test_control_c_stops_the_grader_and_blames_no_student(send, course):
     assert [exported(course)[student]["score"] for student in ("ada", "bo", "cy")] == ["4"] * 3
 
 
+@pytest.mark.extended
 @needs_sandbox
 def test_an_answer_sees_no_private_file_no_network_and_no_secret_in_its_environment(
     course, monkeypatch
@@ -397,6 +403,7 @@ def test_the_exchange_gives_the_latest_submission_and_follows_no_link(course):
     assert taken == {"work.ipynb": "6", "timestamp.txt": "2027-02-06 10:00:00 UTC"}
 
 
+@pytest.mark.extended
 @needs_sandbox
 def test_an_instructor_adds_an_exercise_by_following_the_page(course):
     page = (ROOT / "docs" / "exercises.md").read_text()

@@ -16,6 +16,7 @@ def mark_of(course, student="ada"):
     return row["score"], row["status"]
 
 
+@pytest.mark.extended
 def test_a_backdated_submission_is_found_by_the_ctime_of_its_files(small):
     now = times.now()
     assert shardgrade(small, "init", "--due", f"00={now - timedelta(hours=1)} UTC") == 0

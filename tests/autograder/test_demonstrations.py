@@ -44,6 +44,7 @@ def lesson_with(answer):
     return notebook
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("answer", "was_run", "points"),
     mostly_extended(CASES),

@@ -54,6 +54,7 @@ def answered_paper(course, login, **sources):
     return notebook
 
 
+@pytest.mark.extended
 def test_each_student_has_a_different_paper_of_the_same_families_and_points(course):
     papers = [paper(course, login) for login in STUDENTS]
     assert len({tuple(each.questions) for each in papers}) == 5
@@ -206,6 +207,7 @@ def test_another_exams_download_is_refused(course, tmp_path, capsys):
     assert "are of final, not of midterm" in capsys.readouterr().err
 
 
+@pytest.mark.extended
 @needs_sandbox
 def test_an_exam_is_imported_graded_late_and_exported_as_a_lesson_is(course, tmp_path, capsys):
     bos = paper(course, "bo").problems

@@ -83,6 +83,7 @@ SCRIPT = [(MERGE, f"@torch.jit.script\n{MERGE}"), ("m(0)", "m(0.0)")]
 SCRIPTED = pytest.param("12", right("merge", "scripted", edit=SCRIPT), marks=needs_torchscript)
 
 
+@pytest.mark.quick_cases("title-scripted")
 @pytest.mark.parametrize(
     ("number", "variant"),
     [*mostly_extended(STYLES), SCRIPTED],

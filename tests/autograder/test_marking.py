@@ -35,6 +35,7 @@ def in_formgrader(course, student):
     return open_course(course).autograded(LESSON, student).read_text()
 
 
+@pytest.mark.extended
 def test_a_changed_answer_is_marked_again_with_the_old_mark_in_sight(small):
     hand_in(small, "ada", answered(small, prose="First."))
     assert shardgrade(small, "grade") == 0

@@ -37,6 +37,7 @@ def contents(folder, pattern):
     return {path: path.read_bytes() for path in folder.glob(pattern)}
 
 
+@pytest.mark.extended
 def test_format_2_loses_its_guessed_times_and_its_blank_resubmissions_wait(small):
     guessed = hand_in(small, "ada", answered(small, prose="")).parent
     (guessed / "flags.txt").write_text("Canvas marks it late without a time: counted as one day")
@@ -82,6 +83,7 @@ def test_the_first_releases_lesson_15_is_rewritten_and_its_originals_are_kept(tm
         assert callable(as_in_a_kernel(json.loads(path.read_bytes()), "my_layout"))
 
 
+@pytest.mark.extended
 @needs_sandbox
 @pytest.mark.parametrize("version", mostly_extended([1, 2]))
 def test_old_and_new_submissions_of_an_old_notebook_are_graded(version, tmp_path):
@@ -98,6 +100,7 @@ def test_old_and_new_submissions_of_an_old_notebook_are_graded(version, tmp_path
     assert "marked 1.5" in (course / "export" / "lessons.csv").read_text()
 
 
+@pytest.mark.extended
 @needs_sandbox
 def test_an_old_exam_keeps_its_papers_and_is_graded_against_its_key(tmp_path, capsys):
     course = old_course(2, tmp_path)
@@ -109,6 +112,7 @@ def test_an_old_exam_keeps_its_papers_and_is_graded_against_its_key(tmp_path, ca
     assert "2 of 2 points" in capsys.readouterr().out
 
 
+@pytest.mark.extended
 def test_an_old_working_folder_runs_and_can_be_updated(tmp_path, grader):
     path = fixture_folder("working_folder_80535e9", tmp_path) / f"{FIFTEEN}.ipynb"
     notebook, folder = json.loads(path.read_bytes()), Folder(tmp_path)

@@ -139,6 +139,7 @@ def test_an_encoding_and_columns_can_be_named(tmp_path):
     assert named == ([roster.Student("lw", "", "Wałęsa")], "")
 
 
+@pytest.mark.extended
 def test_a_roster_with_fewer_columns_erases_nothing(small, tmp_path):
     (tmp_path / "few.csv").write_text("username\nADA\nnew\n")
     assert shardgrade(small, "init", "--roster", tmp_path / "few.csv") == 0
@@ -224,6 +225,7 @@ def graded_and_marked(course, *words):
     mark(course, "ada", 1.5)
 
 
+@pytest.mark.extended
 def test_canvas_gets_final_marks_and_feedback_under_its_numbers(small, tmp_path, capsys):
     names = "lovelaceada_LATE_11_901_hw.ipynb", "mullerbo_12_902_hw.ipynb"
     graded_and_marked(small, archive(tmp_path / "in.zip", dict.fromkeys(names, answered(small))))
@@ -245,6 +247,7 @@ def test_canvas_gets_final_marks_and_feedback_under_its_numbers(small, tmp_path,
         ] and b"5.8 / 7.0" in zipped.read(name)
 
 
+@pytest.mark.extended
 def test_canvas_keeps_its_own_points_and_every_grade_that_is_not_final_here(small, tmp_path):
     assert shardgrade(small, "init", "--lessons", "01", "--late-penalty", "0") == 0
     (small / "source" / "01_collectives" / "01_collectives.ipynb").write_bytes(
@@ -270,6 +273,7 @@ Teilnehmer/in72,"B. M.",bo@example.edu,Abgegeben,,"70,00",Ja,"Freitag, 5. Februa
 """
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("worksheet", "header", "ada"),
     [

@@ -110,6 +110,7 @@ EXERCISES = [
 ]
 
 
+@pytest.mark.quick_cases("calls the check's reference")
 @pytest.mark.parametrize(
     "variant", mostly_extended(LAZY, quick=3), ids=lambda variant: variant.title
 )

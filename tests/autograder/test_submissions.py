@@ -109,6 +109,7 @@ def grade(grader, tmp_path):
     return grade
 
 
+@pytest.mark.quick_cases("blank_copy_below")
 @pytest.mark.parametrize(
     "damage", mostly_extended([*DAMAGE, huge_output], quick=3), ids=lambda damage: damage.__name__
 )
@@ -132,6 +133,7 @@ def test_random_damage_costs_nothing(seed, grade):
     assert any("read as" in repair for repair in graded.repairs)
 
 
+@pytest.mark.quick_cases("syntax")
 @pytest.mark.parametrize(
     ("source", "says"),
     [
@@ -186,6 +188,7 @@ def test_a_written_answer_is_found_without_its_metadata(tmp_path):
     assert len(read.rebuilt()["cells"]) == len(blank()["cells"])
 
 
+@pytest.mark.extended
 def test_the_command_scores_files_and_gives_a_bad_one_a_status(tmp_path, capsys):
     good = save(tmp_path / "good.ipynb", work())
     (tmp_path / "cut.ipynb").write_bytes(good.read_bytes()[:5000])

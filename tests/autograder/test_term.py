@@ -446,6 +446,7 @@ class Term(RuleBasedStateMachine):
             self.patch.undo()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "terms", [*mostly_extended([1, 3]), pytest.param(40, marks=pytest.mark.slow)]
 )

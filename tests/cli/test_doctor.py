@@ -17,6 +17,7 @@ def test_the_strategies_pass_and_the_report_names_no_path(names, monkeypatch, ca
     assert " /" not in report
 
 
+@pytest.mark.extended
 def test_a_strategy_that_differs_from_one_process_is_reported(monkeypatch, capsys):
     right = numerics.baseline(numerics.DENSE)
     nudged = right._replace(history=[value * 1.001 for value in right.history])

@@ -81,6 +81,7 @@ def trained(tmp_path_factory):
     return job, folder / "run"
 
 
+@pytest.mark.extended
 def test_evaluation_is_the_same_in_another_layout_and_across_a_resume(trained, tmp_path):
     job, one = trained
     done = train(f"{job} --steps 2 --pp 2", tmp_path)
@@ -90,6 +91,7 @@ def test_evaluation_is_the_same_in_another_layout_and_across_a_resume(trained, t
     assert len(evaluations(one)) == 3 and evaluations(one)[-1] < evaluations(one)[0]
 
 
+@pytest.mark.extended
 def test_an_export_trains_on_as_in_a_plain_transformers_loop(trained, tmp_path, capsys):
     job, run = trained
     assert main(["export", str(run), str(tmp_path / "model")]) == 0
@@ -110,6 +112,7 @@ def test_an_export_trains_on_as_in_a_plain_transformers_loop(trained, tmp_path, 
         assert capsys.readouterr().out == bytes(text[-5:]).decode(errors="replace") + "\n"
 
 
+@pytest.mark.quick_cases("tiny")
 @pytest.mark.parametrize("preset", ["tiny", "tiny-moe"])
 def test_a_run_on_text_is_sampled_by_its_seed(preset, tmp_path, capsys):
     assert main(["train", f"--model={preset}", "--steps=1", "--batch=1", f"--out={tmp_path}"]) == 0

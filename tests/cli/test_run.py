@@ -47,6 +47,7 @@ def test_a_hang_ends_with_ranks_calls_lines_status_1_and_a_trace(script, tmp_pat
     assert {e["pid"] for e in events if e["name"] == "wait for barrier"} == {1, 2}
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("as_module", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_script_gets_what_torchrun_gives_it(script, tmp_path, as_module):
     body = """

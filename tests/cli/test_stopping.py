@@ -50,6 +50,7 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("layout", "start", "stop", "status"),
     [
@@ -86,6 +87,7 @@ def test_checkpoints_are_also_saved_by_the_clock(tmp_path, monkeypatch):
     assert json.loads((tmp_path / "default/run.json").read_text())["settings"]["save_minutes"] == 10
 
 
+@pytest.mark.extended
 def test_more_steps_never_raise_the_rate(tmp_path, monkeypatch):
     save = checkpoint.save
 
@@ -104,6 +106,7 @@ def test_more_steps_never_raise_the_rate(tmp_path, monkeypatch):
     assert rates[3] > 0.95 * rates[2] and rates[-3:] == pytest.approx([1e-4] * 3)
 
 
+@pytest.mark.extended
 def test_epochs_count_the_data_that_has_been_read(tmp_path, capsys):
     (tmp_path / "a.txt").write_text("x" * 47)  # with the two line ends, 6 sequences of 8 targets
     out, data = tmp_path / "run", f"--data {tmp_path / 'a.txt'}"
@@ -130,6 +133,7 @@ def test_a_pretrained_model_warms_up_decays_and_is_exported_as_it_came(fine_tune
     assert len({path.stat().st_mode for path in [*out.iterdir(), fine_tuned / "run.json"]}) == 1
 
 
+@pytest.mark.extended
 def test_an_export_that_is_stopped_or_has_no_room_leaves_nothing(fine_tuned, tmp_path):
     def export(first):
         script = f"{first}; import sys, shardlab.cli; sys.exit(shardlab.cli.main(sys.argv[1:]))"

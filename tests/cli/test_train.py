@@ -57,6 +57,7 @@ def test_a_trace_of_several_nodes_is_refused_before_any_work(tmp_path, capsys):
     assert "one node" in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
+@pytest.mark.extended
 def test_the_command_trains_on_two_ranks_as_on_one_and_reports(tmp_path):
     write_csv(generate("zb1p", 2, 3), tmp_path / "mine.csv")
     done = train(f"{TINY} --pp 2 --schedule {tmp_path / 'mine.csv'}", tmp_path)

@@ -128,6 +128,7 @@ def test_the_exported_byte_tokenizer_gives_the_bytes():
     assert byte_tokenizer().encode(text).ids == list(text.encode())
 
 
+@pytest.mark.extended
 def test_an_epoch_has_every_token_as_a_target_once(tmp_path):
     (tmp_path / "tokens").write_bytes(bytes(range(30)))
     corpus = Corpus(tmp_path / "tokens", vocab=256, seq=8)

@@ -16,6 +16,7 @@ def fails_on_one_rank():
     dist.barrier()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("shared", [False, True], ids=["a launch each", "one launch, as on GPUs"])
 def test_each_task_gets_its_own_outcome(shared, monkeypatch):
     monkeypatch.setattr(runner, "must_spawn", lambda backend: shared)
@@ -37,6 +38,7 @@ def test_each_task_gets_its_own_outcome(shared, monkeypatch):
     assert [outcome.task.name for outcome in reported if outcome.error] == ["raises", "hangs"]
 
 
+@pytest.mark.extended
 def test_what_the_deadline_cuts_off_is_late_and_neither_passed_nor_failed():
     tasks = [Task(name, 1, lambda: time.sleep(600), seconds=600) for name in "ab"]
     outcomes = run_tasks(tasks, DeviceRequest("gloo"), deadline=time.monotonic() + 2)

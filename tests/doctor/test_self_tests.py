@@ -14,6 +14,7 @@ from shardlab.train import trainer
 from tests.support import ROOT
 
 
+@pytest.mark.quick_cases("a rank's calls run in order", "several groups need one order")
 @pytest.mark.parametrize("name", RULES)
 def test_the_referee_warns_of_each_rules_broken_form_and_not_of_its_kept_one(name):
     for keep in True, False:

@@ -57,6 +57,7 @@ LAYOUTS = [
 QUICK = "tiny-llama", LAYOUTS[0], torch.float32
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("name", "layout", "dtype"),
     [
@@ -109,6 +110,7 @@ def torch_steps(scheme):
             optimizer.zero_grad()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "scheme", ["DDP", "FSDP2", pytest.param("DTensor", marks=pytest.mark.slow)]
 )

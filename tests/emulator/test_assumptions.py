@@ -65,6 +65,7 @@ def multiply(dtype, precision="highest"):
     x @ x
 
 
+@pytest.mark.extended
 def test_tf32_runs_at_half_the_rate_of_16_bits_and_a_t4s_bf16_at_that_of_fp32():
     def emulate(gpu, *args):
         return shardlab.emulate(multiply, *args, cluster=f"{gpu}:1")

@@ -51,6 +51,7 @@ def pipeline():
     return shardlab.emulate(gpipe, 4, 3, cluster=H100S)
 
 
+@pytest.mark.extended
 def test_a_pipeline_has_a_role_for_each_stage_and_the_bubble_of_the_formula(pipeline):
     assert pipeline.trace.emulated.roles == {r: list(range(r, r + 256)) for r in (0, 256, 512, 768)}
     forward, hop = 50 * ACCOUNT.product(*[WIDTH] * 3, 2), ACCOUNT.message(2 * WIDTH**2, False)
@@ -79,6 +80,7 @@ def ring():
     handle.wait()
 
 
+@pytest.mark.extended
 def test_a_ring_of_a_thousand_identical_ranks_is_one_role():
     run = shardlab.emulate(ring, cluster=H100S)
     assert list(run.results) == [0]
@@ -91,6 +93,7 @@ def straggle(slow):
     dist.all_reduce(x)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("gpus", "slow", "also", "found"),
     [
@@ -129,6 +132,7 @@ def read_values():
     }
 
 
+@pytest.mark.extended
 def test_values_are_exact_where_they_can_be_and_each_assumption_is_stated():
     run = shardlab.emulate(read_values, cluster="h100:64", also=[1])
     assert (
@@ -167,6 +171,7 @@ def kernels():
     return narrow.dtype, layer.weight.device.type
 
 
+@pytest.mark.extended
 def test_operators_cost_what_the_account_says_and_only_the_gpus_tensors_take_room():
     run = shardlab.emulate(kernels, cluster="h100:1")
     spans = {each.name: each for each in run.trace.spans[0]}
@@ -190,6 +195,7 @@ def allocate_too_much():
         held += [held[0].clone() for _ in range(999)]
 
 
+@pytest.mark.extended
 def test_a_run_that_would_not_fit_names_the_rank_the_line_and_all_that_it_needs():
     with pytest.raises(RankError) as raised:
         shardlab.emulate(allocate_too_much, cluster=H100S)
@@ -231,6 +237,7 @@ def waits_for_a_loss():
         pass
 
 
+@pytest.mark.quick_cases("sends_from_the_cpu-NCCL takes only the GPU's")
 @pytest.mark.parametrize(
     ("fn", "says"),
     [

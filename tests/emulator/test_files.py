@@ -29,6 +29,7 @@ IN_BWRAP = [needs_namespaces, needs("bwrap"), pytest.mark.extended]
 AS_A_USER = [*WITHOUT_PRIVILEGES, "--uid", "1234", "--gid", "1234"]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("wrapper", "without", "outcome"),
     [

@@ -42,6 +42,7 @@ def one_process():
     return [losses[0], losses[-1]], bytes(written).decode(errors="replace")
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "ranks, flags",
     [

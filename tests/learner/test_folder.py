@@ -42,6 +42,7 @@ def total(folder):
     return float(re.search(r"Your total is \*\*([\d.]+) of", start_page.text(folder))[1])
 
 
+@pytest.mark.extended
 def test_the_total_is_what_the_checks_last_gave_though_nothing_is_saved(folder, monkeypatch):
     assert "Begin with [00 · Ranks](00_ranks.ipynb)" in start_page.text(folder)
     monkeypatch.chdir(folder.root)
@@ -63,6 +64,7 @@ def test_a_fresh_copy_starts_from_nothing(folder):
     assert total(folder) == 0
 
 
+@pytest.mark.extended
 def test_a_learner_on_a_shorter_path_is_sent_on_and_not_back(folder):
     edit(folder.root / "04_model_parallel.ipynb", best_partition="...")
     for test in filter(markup.is_test, solved("04_model_parallel")["cells"]):
@@ -70,6 +72,7 @@ def test_a_learner_on_a_shorter_path_is_sent_on_and_not_back(folder):
     assert "Go on with [05 · GPipe]" in start_page.text(folder)
 
 
+@pytest.mark.extended
 def test_links_find_a_lesson_that_was_renamed_and_moved(folder):
     (folder.root / "old [1]").mkdir()
     moved = (folder.root / f"{LESSON}.ipynb").rename(folder.root / "old [1]" / "my (work).ipynb")
@@ -96,6 +99,7 @@ def test_in_a_class_a_lesson_that_is_not_released_is_neither_listed_nor_a_dead_l
     assert (home / links.find(folder, f"{LESSON}/reference/docs/formulas.md").path).is_file()
 
 
+@pytest.mark.quick_cases("reference/src/shardlab/errors.py")
 @pytest.mark.parametrize("name", ["START.md", "reference/src/shardlab/errors.py"])
 def test_what_a_learner_wrote_in_one_of_our_files_is_kept(folder, name):
     assert pages.refresh(folder) == []
@@ -126,6 +130,7 @@ def as_the_first_release_left_it(root):
     return (root / f"{LESSON}.ipynb").read_bytes()
 
 
+@pytest.mark.extended
 def test_an_older_copy_is_named_and_on_request_carried_over_beside_itself(tmp_path, capsys):
     old = as_the_first_release_left_it(tmp_path)
     assert main(["lab", str(tmp_path), "--copy-only"]) == 0
@@ -192,6 +197,7 @@ def test_the_build_notes_a_removed_cell_so_that_an_update_leaves_it_behind(tmp_p
     assert lessons.retired_cells(json.loads(built.read_text())) == gone
 
 
+@pytest.mark.extended
 def test_a_blank_copy_takes_no_points_away(folder, monkeypatch):
     monkeypatch.chdir(folder.root)
     for notebook in work(), work(only=[]):

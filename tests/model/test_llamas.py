@@ -54,6 +54,7 @@ def changed(folder, **settings):
     path.write_text(json.dumps(json.loads(path.read_text()) | settings))
 
 
+@pytest.mark.quick_cases("llama with attention's biases")
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_are_transformers_from_several_files_in_bf16_and_back(name, tmp_path, monkeypatch):
     expected = saved(tmp_path / "in", name, torch.bfloat16)

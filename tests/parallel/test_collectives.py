@@ -34,6 +34,7 @@ def each_against_torch(members):
         assert torch.equal(collectives.all_to_all(rows, group), expected)
 
 
+@pytest.mark.quick_cases("[0]")
 @pytest.mark.parametrize(
     "members", [[0], [0, 1], [0, 2, 3], [0, 1, 2, 3], [1, 2, 3, 4, 5]], ids=str
 )

@@ -20,6 +20,7 @@ from tests.parallel.sliced import DENSE, SPARSE, worst_error
 from tests.support import refereed
 
 
+@pytest.mark.quick_cases("2")
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_losses_and_gradients_are_those_of_one_process(ranks):
     def errors():
@@ -32,6 +33,7 @@ def test_losses_and_gradients_are_those_of_one_process(ranks):
     assert all(error < 1e-9 for found in refereed(errors, ranks=ranks).results for error in found)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "layout",
     [
@@ -142,6 +144,7 @@ def test_work_is_equal_messages_fly_during_it_and_bytes_follow_the_formulas(rank
         assert all(r.start <= s.start and s.end <= r.end for r, s in zip(receives, attends))
 
 
+@pytest.mark.extended
 def test_memory_stays_flat_when_sequence_and_ranks_grow_together():
     def one_block():
         block = Block(Config(256, 64, 1, 48, 4))
@@ -208,6 +211,7 @@ def test_under_gqa_the_ring_sends_only_the_key_heads():
     assert run.trace.bytes_sent == [6 * 2 * keys for keys in run.results]
 
 
+@pytest.mark.quick_cases("plain-False")
 @pytest.mark.parametrize(
     ("kernel", "has_documents"), [("plain", False), ("plain", True), ("cpu", True)]
 )

@@ -81,11 +81,13 @@ def every_stage(direct_bytes):
     follow_one_process(3, None, recompute="model")
 
 
+@pytest.mark.quick_cases("2-200")
 @pytest.mark.parametrize("ranks, direct_bytes", [(1, 0), (2, 200), (3, 10**6), (4, 200)])
 def test_every_stage_has_the_gradients_norm_and_weights_of_one_process(ranks, direct_bytes):
     refereed(every_stage, direct_bytes, ranks=ranks)
 
 
+@pytest.mark.extended
 def test_every_stage_works_in_a_subgroup():
     def work():
         transport.DIRECT_BYTES = 200
@@ -128,6 +130,7 @@ def beside_ddp():
                 close(piece.grad, piece_of(expected, piece))
 
 
+@pytest.mark.quick_cases("2")
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_gradients_equal_ddps_with_unused_and_frozen_parameters(ranks):
     refereed(beside_ddp, ranks=ranks)
@@ -168,6 +171,7 @@ def measured(ranks):
     return refereed(work, ranks=ranks)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("n", [2, 3, 4])
 def test_state_a_rank_follows_the_formula(n):
     formulas = {
@@ -183,6 +187,7 @@ def test_state_a_rank_follows_the_formula(n):
 
 @pytest.mark.parametrize("n", [2, 3, 4])
 @pytest.mark.parametrize("m", [1, 3])
+@pytest.mark.extended
 def test_bytes_sent_follow_the_formula(n, m):
     plain = 2 * (n - 1) / n * 4 * SHALLOW.parameters
     for stage, times in enumerate([1, 1, (m + 1) / 2, 3 * m / 2]):
@@ -232,6 +237,7 @@ def test_stage_2_never_holds_the_whole_gradient():
     assert refereed(one_traced_step, Zero2, ranks=2).results[0]["gradients"] < 1 / 6
 
 
+@pytest.mark.extended
 def test_stage_3_holds_one_block_while_the_next_is_on_its_way():
     run = refereed(one_traced_step, Zero3, ranks=2)
     assert run.results[0]["weights"] < 1.4 / 6  # a block of the six, and the tied embedding

@@ -12,6 +12,7 @@ from tests.parallel.sliced import SPARSE, lively, worst_error
 from tests.support import refereed
 
 
+@pytest.mark.quick_cases("2")
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_losses_and_gradients_are_those_of_one_process(ranks):
     def errors():

@@ -68,16 +68,19 @@ def every_generator(p, m):
     return [generate(name, p, m) for name in GENERATORS if name != "dualpipe" or p % 2 == 0]
 
 
+@pytest.mark.quick_cases("2-4")
 @pytest.mark.parametrize(("p", "m"), [(1, 2), (2, 4), pytest.param(4, 8, marks=pytest.mark.slow)])
 def test_every_generator_gives_the_gradients_of_one_process(p, m):
     refereed(compare_all, every_generator(p, m), ranks=p)
 
 
+@pytest.mark.extended
 def test_fewer_microbatches_than_ranks_and_short_groups_run():
     shapes = [("1f1b", 1), ("zb1p", 1), ("zbv", 2), ("interleaved-overlap", 4), ("gpipe", 2)]
     refereed(compare_all, [generate(name, 3, m) for name, m in shapes], ranks=3)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("p", "count"), [(2, 6), (3, 6), pytest.param(4, 40, marks=pytest.mark.slow)]
 )
@@ -91,6 +94,7 @@ def test_torchs_interleaved_zero_bubble_runs():
     refereed(compare, Schedule.parse(case["order"]), ranks=2)
 
 
+@pytest.mark.extended
 def test_recomputation_and_untied_weights_keep_the_gradients():
     def cases():
         for name in "1f1b", "zb1p", "dualpipe":
@@ -100,6 +104,7 @@ def test_recomputation_and_untied_weights_keep_the_gradients():
     refereed(cases, ranks=2)
 
 
+@pytest.mark.extended
 def test_a_pipeline_runs_in_a_subgroup():
     def two_pipelines():
         groups = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])]
@@ -151,6 +156,7 @@ def live_peaks(schedules):
     return [peak(schedule) for schedule in schedules]
 
 
+@pytest.mark.extended
 def test_live_activations_equal_the_simulators():
     schedules = every_generator(4, 8) + [random_schedule(seed, 4) for seed in range(5)]
     measured = zip(*refereed(live_peaks, schedules, ranks=4).results)
@@ -217,6 +223,7 @@ def test_each_paced_action_takes_at_least_its_cost():
         assert sum(s.end - s.start >= 0.02 for s in spans if s.name != "step") == 6
 
 
+@pytest.mark.extended
 def test_under_no_grad_only_the_forwards_run_and_training_goes_on_afterwards():
     def evaluate():
         tokens, targets = batch(6, 0)
@@ -244,6 +251,7 @@ def test_under_no_grad_only_the_forwards_run_and_training_goes_on_afterwards():
     refereed(evaluate, ranks=2)
 
 
+@pytest.mark.extended
 def test_every_stage_gets_the_positions_of_its_microbatch():
     config = replace(CONFIG, **LLAMA)
 
@@ -273,7 +281,7 @@ def test_a_stage_gets_the_context_that_it_asks_for_and_no_other():
         pipeline = Pipeline(generate("1f1b", 2, 2).forwards(), {dist.get_rank(): stage})
         x, documents = torch.zeros(3, 2), torch.arange(6.0).view(3, 2)
         step = partial(pipeline.step, x, x, lambda y, _: y.sum(), tokens=1, boundary=[2])
-        with pytest.raises(InputError, match="documents is for 2 ranks and the batch 3"):
+        with pytest.raises(InputError, match="documents has 2 rows and the batch 3"):
             step(context={"documents": documents[:2]})
         return step(context={"documents": documents}).tolist()
 

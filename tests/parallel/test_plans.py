@@ -28,6 +28,7 @@ from tests.support import refereed
 SCHEMES = apply_tensor_parallel, apply_sequence_parallel, apply_context_parallel
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "layout",
     [
@@ -71,6 +72,7 @@ def subclassed(config):
     return model
 
 
+@pytest.mark.extended
 def test_a_subclass_keeps_its_own_forward_under_every_scheme():
     def errors():
         layouts = [{"tp": 2}, {"tp": 2, "sp": True}, {"cp": 2}]

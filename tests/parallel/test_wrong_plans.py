@@ -82,6 +82,7 @@ def test_fused_layers_match_one_process_with_their_roles_and_are_refused_without
     refereed(work, ranks=2)
 
 
+@pytest.mark.extended
 def test_a_fused_model_trains_as_one_process_does_and_resumes_in_another_layout(tmp_path):
     def work(layout, steps, folder):
         trainer = Trainer(CONFIG, layout, torch.device("cpu"), batch=4, seq=8, model=FusedGPT)

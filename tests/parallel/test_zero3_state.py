@@ -36,6 +36,7 @@ def test_a_weight_can_be_printed_and_read_but_not_copied():
     assert refereed(look, ranks=2).results == [str(GPT(CONFIG).blocks[0].mlp.up.weight)] * 2
 
 
+@pytest.mark.extended
 def test_a_saved_state_dict_loads_into_a_plain_model_and_a_sharded_one():
     def save_and_load():
         trained, plain = GPT(CONFIG), GPT(CONFIG, seed=1)
@@ -57,6 +58,7 @@ def test_a_saved_state_dict_loads_into_a_plain_model_and_a_sharded_one():
     refereed(save_and_load, ranks=4)
 
 
+@pytest.mark.extended
 def test_bucket_bytes_and_overlap_are_obeyed():
     def backward():
         for name, size, overlap in (

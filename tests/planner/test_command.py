@@ -142,6 +142,7 @@ def test_the_stall_is_named_where_it_matters_and_can_be_left_out(capsys):
     assert seconds("--for megatron") == (quick, False)
 
 
+@pytest.mark.extended
 def test_planning_from_a_file_needs_none_of_the_courses_libraries(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "qwen3", "num_hidden_layers": 2}')
     missing = "transformers tokenizers safetensors huggingface_hub bs4 humanize tabulate matplotlib"

@@ -25,6 +25,7 @@ CHOICES = {
 }
 
 
+@pytest.mark.extended
 def test_a_config_knows_the_names_shapes_and_order_of_gpts_parameters():
     for values in product(*CHOICES.values()):
         config = replace(SMALL, **dict(zip(CHOICES, values)))

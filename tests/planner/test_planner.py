@@ -43,6 +43,7 @@ def test_the_tables_are_the_published_ones():
             assert seconds == row.get("seconds_full_recompute", seconds)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("name", "layout", "precision"),
     [
@@ -140,6 +141,7 @@ def test_a_schedule_object_is_shown_by_name_and_must_match_pp():
         estimate(JOB, replace(layout, pp=2, dp=2))
 
 
+@pytest.mark.extended
 def test_the_search_finds_nearly_the_best_of_all_that_it_could_simulate():
     job = replace(JOB, cluster=Cluster.of("a100", 8), batch=8)
     layouts = (

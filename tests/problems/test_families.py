@@ -68,6 +68,7 @@ def test_a_calculation_is_solved_from_its_text_and_its_mistakes_are_named(family
     assert len({problem.question for problem in problems}) > 130
 
 
+@pytest.mark.quick_cases("who_deadlocks", "which_collective")
 @of_kind(MultipleChoice)
 def test_exactly_one_option_holds_and_each_other_is_told_why_not(family):
     problems = [family.draw(seed) for seed in SEEDS]

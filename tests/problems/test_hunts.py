@@ -60,6 +60,7 @@ def test_over_200_seeds_every_planted_fault_is_caught_and_the_worked_fix_passes(
         assert not any(outcomes(hunt, hunt.source(setting), setting, seeds))
 
 
+@pytest.mark.extended
 def test_a_fix_that_brings_in_another_known_fault_is_told_which():
     hunt = families.hunt_of("split_mlp")
     problem = hunt.family.draw(0)
@@ -70,6 +71,7 @@ def test_a_fix_that_brings_in_another_known_fault_is_told_which():
     assert unknown.score == 0 and "just as" not in str(unknown)
 
 
+@pytest.mark.extended
 def test_a_classmates_fixed_program_fails_if_their_setting_is_another():
     hunt = families.hunt_of("split_mlp")
     problem = hunt.family.draw(0)

@@ -90,6 +90,7 @@ def test_an_untouched_program_shows_how_it_fails_and_a_fixed_one_passes(opened):
     assert names["check"]("practice_3", names["practice_3"]).passed
 
 
+@pytest.mark.extended
 def test_the_start_page_draws_problems_at_each_click(tmp_path):
     from shardgrade.learner import links, start_page
     from shardgrade.learner.folder import Folder

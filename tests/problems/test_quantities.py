@@ -169,6 +169,7 @@ def expressions(draw, decimal_mark, depth=2):
     return (x + y, f"{left} + {right}") if kind == "sum" else (x / y, f"({left}) / ({right})")
 
 
+@pytest.mark.extended
 @seed(28)
 @settings(max_examples=400, deadline=None, database=None)
 @example((1000, "max(1.1,1_000)"))
@@ -189,6 +190,7 @@ def test_what_a_person_meant_is_one_of_the_readings_or_they_are_asked(written):
 PIECES = [*"0123456789.,,/*^()%-+ x²⁻B", "max(", "ceil(", "e", "GB", "s", "billion", "per step"]
 
 
+@pytest.mark.extended
 @seed(28)
 @settings(max_examples=1000, deadline=None, database=None)
 @given(

@@ -81,6 +81,7 @@ def test_ranks_that_cannot_start_are_the_launchers_failure(monkeypatch, tmp_path
     assert failure_of(int, ranks=1).kind == "launcher"
 
 
+@pytest.mark.extended
 def test_a_run_and_its_error_say_whether_the_referee_watched_it_to_the_end():
     def alone(then):
         dist.destroy_process_group()

@@ -78,6 +78,7 @@ def test_output_arrives_labelled_while_the_rank_still_runs(tmp_path, monkeypatch
     assert (tmp_path / "[rank 0] no newline").exists()
 
 
+@pytest.mark.extended
 def test_a_rank_that_prints_without_end_meets_the_limit(capsys):
     def flood():
         while True:
@@ -90,6 +91,7 @@ def test_a_rank_that_prints_without_end_meets_the_limit(capsys):
     assert max(map(len, lines)) < output.MAX_LINE_BYTES + 20
 
 
+@pytest.mark.quick_cases("<lambda>-Rank 1 crashed.* by SIGSEGV")
 @pytest.mark.parametrize(
     ("fail", "says"),
     [
@@ -137,6 +139,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("start", ["launch", pytest.param("torchrun", marks=pytest.mark.extended)])
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["interrupted", "killed"])
 def test_a_script_with_no_main_guard_that_is_stopped_leaves_no_process(start, how, tmp_path):
@@ -165,6 +168,7 @@ def test_what_one_node_starts_listens_on_loopback_only(start):
     assert set.union(*start(addresses, ranks=2).results) == {"127.0.0.1"}
 
 
+@pytest.mark.extended
 def test_messages_reach_the_callback_in_order_and_before_an_exception():
     def work():
         for step in range(300):

@@ -49,11 +49,13 @@ def launched(name, form):
     return launch(lambda: runpy.run_path(path)[form](), ranks=ranks_of(name), backend="gloo")
 
 
+@pytest.mark.quick_cases("all_gather_of_uneven_lengths", "backbone_unfrozen_after_wrapping")
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_fixed_form_raises_no_alarm(name):
     assert launched(name, "fixed").warnings == []
 
 
+@pytest.mark.quick_cases("all_gather_of_uneven_lengths", "barrier_in_code_for_rank_0")
 @pytest.mark.parametrize("name", STOPPED)
 def test_a_fault_is_stopped_at_its_line(name):
     with pytest.raises(RankError, match="(?s)" + STOPPED[name]) as caught:
@@ -67,6 +69,7 @@ def test_a_silent_fault_is_warned_of_at_its_line(name):
     assert re.search(WARNED_OF[name], warning, re.S) and f"{name}.py, line" in warning
 
 
+@pytest.mark.quick_cases("clipping_by_pipeline_stage")
 @pytest.mark.parametrize("name", sorted(UNSEEN))
 def test_a_fault_that_is_not_seen_is_real(name):
     run = launched(name, "faulty")

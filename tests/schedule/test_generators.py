@@ -31,6 +31,7 @@ def test_simulator_gives_the_reference_makespans_and_peaks():
         assert result.peak_in_flight == case["peak_in_flight"], case["name"]
 
 
+@pytest.mark.quick_cases("naive", "gpipe")
 @pytest.mark.parametrize("name", GENERATORS)
 def test_generator_is_valid_on_its_whole_range_and_refuses_the_rest(name):
     for p, m, v in product(range(1, 9), range(1, 21), range(1, 5) if name in CHUNKED else [None]):

@@ -81,6 +81,7 @@ def test_bad_costs_are_refused(text):
         simulate(generate("gpipe", 2, 2), Costs.parse(text))
 
 
+@pytest.mark.extended
 def test_zero_bubbles_published_rates_are_reproduced_to_four_decimals():
     for row in json.loads(shared("published.json").read_text())["zero_bubble"]["rows"]:
         costs = Costs(F=row["T_F"], I=row["T_B"], W=row["T_W"], p2p=row["T_comm"])
@@ -114,6 +115,7 @@ def finishes_unbuffered(plan):
     return not any(programs) and not any(queues)
 
 
+@pytest.mark.extended
 def test_planned_messages_need_no_buffering():
     rng = random.Random(0)
     schedules = [generate(name, 4, m) for name in GENERATORS for m in (8, 10)]

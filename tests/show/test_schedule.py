@@ -107,6 +107,7 @@ def test_versions_are_drawn_with_those_held_and_a_wrong_one_is_refused():
         version_timeline(lambda i, rank: None, 2, 2)
 
 
+@pytest.mark.extended
 def test_a_replay_sends_each_result_and_keeps_a_microbatch_in_flight_until_its_w():
     schedule = Schedule.parse(["0F0 0I0 0W0", "1F0 1I0 1W0"])
     steps = step_through(replay, schedule, Costs(F=1, I=1, W=1), {0: "Start."}, ranks=2).steps

@@ -6,6 +6,7 @@ from shardlab.show import plans, slices
 from shardlab.train import Layout
 
 
+@pytest.mark.quick_cases("tensor_cost_explorer-hidden_size-768")
 @pytest.mark.parametrize(
     ("build", "control", "value"),
     [
@@ -28,6 +29,7 @@ def test_zigzag_evens_out_the_work_that_is_drawn():
     assert "[132, 132, 132, 132]" in slices.causal_work(4, zigzag=True).alt
 
 
+@pytest.mark.extended
 def test_the_explorer_of_a_learners_layout_draws_that_and_not_the_answer():
     explorer = slices.causal_work_explorer(lambda n, ranks: torch.arange(n).view(-1, ranks).T)
     assert "zigzag" not in explorer.controls and "[36, 100, 164, 228]" in explorer.view.value

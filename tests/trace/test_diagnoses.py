@@ -183,6 +183,7 @@ def diagnosis(fn, *args, ranks=2, timeout=60):
     return caught.value
 
 
+@pytest.mark.quick_cases("both_send-in_world", "collective_against_receive-in_world")
 @pytest.mark.parametrize(
     "setting",
     [in_world, *(pytest.param(s, marks=pytest.mark.extended) for s in (in_subgroup, in_backward))],
@@ -223,6 +224,7 @@ def test_groups_made_by_their_members_alone_are_named():
     assert "Every rank must create every group" in str(error)
 
 
+@pytest.mark.extended
 def test_a_deadlock_is_found_while_another_rank_still_works():
     def two_of_three():
         time.sleep(600) if dist.get_rank() == 2 else in_world(both_send)
@@ -230,6 +232,7 @@ def test_a_deadlock_is_found_while_another_rank_still_works():
     assert str(diagnosis(two_of_three, ranks=3)).startswith("Deadlock: ranks 0 → 1 → 0")
 
 
+@pytest.mark.extended
 def test_a_slow_rank_is_not_called_deadlocked():
     def slow():
         time.sleep(2.5 * (dist.get_rank() == 1))
@@ -239,6 +242,7 @@ def test_a_slow_rank_is_not_called_deadlocked():
     assert launch(slow, ranks=3, backend="gloo").results == [3, 3, 3]
 
 
+@pytest.mark.extended
 def test_an_endless_loop_ends_at_the_time_limit_with_each_line():
     def endless():
         dist.barrier()

@@ -77,6 +77,7 @@ def group_made_by_some(me):
         dist.barrier(dist.new_group([0, 1]))
 
 
+@pytest.mark.quick_cases("irecv_then_isend--", "batched_send_to_plain_receive--")
 @pytest.mark.parametrize(
     ("program", "ranks", "why"),
     [

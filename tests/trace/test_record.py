@@ -75,6 +75,7 @@ def chain():
         dist.send(x, me + 1)
 
 
+@pytest.mark.extended
 def test_a_trace_is_drawn_with_an_arrow_a_message_and_exported(tmp_path):
     trace = launch(chain, ranks=3, backend="gloo").trace
     assert trace.rounds == 2
@@ -96,6 +97,7 @@ def test_a_run_that_deadlocked_is_drawn():
     assert "2 ranks wait forever" in timeline(caught.value.trace).alt
 
 
+@pytest.mark.extended
 def test_a_rank_that_records_without_end_meets_the_limit(monkeypatch):
     def busy():
         for step in range(20_000):

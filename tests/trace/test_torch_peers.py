@@ -88,6 +88,7 @@ def train(build, hang=False):
         step()
 
 
+@pytest.mark.quick_cases("DDP")
 @PEERS
 def test_no_false_alarm_and_the_bytes_of_a_step_are_as_derived(build, expected):
     run = launch(train, build, ranks=4, backend="gloo")
@@ -97,6 +98,7 @@ def test_no_false_alarm_and_the_bytes_of_a_step_are_as_derived(build, expected):
     assert files <= {"test_torch_peers.py", ""}  # the user's lines, and never the recorder's
 
 
+@pytest.mark.quick_cases("DDP")
 @PEERS
 def test_a_planted_hang_is_diagnosed(build, expected):
     with pytest.raises(RankError, match="(?s)Deadlock.*# planted"):

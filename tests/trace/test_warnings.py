@@ -171,6 +171,7 @@ RIGHT = {
 }
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("case", WRONG)
 def test_a_silent_fault_gets_one_warning_with_its_line(case):
     program, says = WRONG[case]
@@ -178,6 +179,7 @@ def test_a_silent_fault_gets_one_warning_with_its_line(case):
     assert re.search(says, warning, re.S) and "test_warnings.py, line" in warning
 
 
+@pytest.mark.quick_cases("a gather to log", "unused and looked for")
 @pytest.mark.parametrize("case", RIGHT)
 def test_a_right_program_gets_none(case):
     assert launch(RIGHT[case], ranks=2, backend="gloo", timeout=60).warnings == []

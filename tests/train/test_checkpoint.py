@@ -57,6 +57,7 @@ def unbroken(tmp_path_factory, model):
     return out
 
 
+@pytest.mark.extended
 def test_a_run_keeps_its_curve_through_changes_of_layout(tmp_path, model, unbroken):
     run(tmp_path, Layout(tp=2, dp=2, zero=3), model=model, steps=2, **JOB)
     run(tmp_path, Layout(pp=2, schedule="dualpipe"), resume=True, steps=4)
@@ -66,6 +67,7 @@ def test_a_run_keeps_its_curve_through_changes_of_layout(tmp_path, model, unbrok
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000008"]
 
 
+@pytest.mark.extended
 def test_keys_are_one_process_names_and_each_element_is_stored_once(tmp_path, model):
     run(tmp_path, Layout(pp=2, dp=2, zero=2), model=model, steps=1, **JOB)
     saved = dcp.FileSystemReader(checkpoint.latest(tmp_path / "checkpoints")).read_metadata()
@@ -77,6 +79,7 @@ def test_keys_are_one_process_names_and_each_element_is_stored_once(tmp_path, mo
     assert stored == 3 * CONFIG.parameters
 
 
+@pytest.mark.extended
 def test_fp16_resumes_with_its_masters_and_its_scale(tmp_path, model):
     run(tmp_path / "a", Layout(), model=model, steps=4, precision="fp16", **JOB)
     run(tmp_path / "b", Layout(), model=model, steps=2, precision="fp16", **JOB)
@@ -86,6 +89,7 @@ def test_fp16_resumes_with_its_masters_and_its_scale(tmp_path, model):
     assert scales[0] == scales[1] and scales[0].calm > 0
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("moment", ["os.fsync", "os.replace", "os.rename", "shutil.rmtree"])
 def test_a_kill_at_each_moment_of_a_save_loses_no_checkpoint(tmp_path, model, unbroken, moment):
     def arm():
@@ -109,6 +113,7 @@ def test_a_kill_at_each_moment_of_a_save_loses_no_checkpoint(tmp_path, model, un
     assert curve(tmp_path) == pytest.approx(curve(unbroken), rel=1e-4)
 
 
+@pytest.mark.extended
 def test_a_failed_write_is_one_line_and_keeps_the_last_checkpoint(tmp_path, model, unbroken):
     def limit_files():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -145,6 +150,7 @@ def test_another_run_cannot_take_the_folder(unbroken, options, says):
     assert (sorted(unbroken.rglob("*")), curve(unbroken)) == before
 
 
+@pytest.mark.extended
 def test_of_two_runs_that_start_together_only_one_gets_the_folder(tmp_path):
     first, second = (prepare(tmp_path, Layout(), steps=steps) for steps in (1, 2))
     with first.claim_folder(0), pytest.raises(InputError, match="still writing"):
@@ -184,6 +190,7 @@ def test_a_run_that_has_lost_its_tokens_and_its_text_asks_for_the_text(tmp_path)
     assert prepare(out, Layout(), resume=True, data=str(moved)).corpus.tokens == 12
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", ["tiny", None], ids=["dense", "experts"])
 def test_transformers_loads_the_export_and_generates(tmp_path, model, name, monkeypatch):
     from transformers import AutoModelForCausalLM, AutoTokenizer, dynamic_module_utils
@@ -216,6 +223,7 @@ def test_a_run_of_an_earlier_release_resumes_as_that_release_resumed_it(tmp_path
     assert len(found) == 3 * 6 and found == pytest.approx(curve(runs / release), rel=1e-4)
 
 
+@pytest.mark.extended
 def test_another_architecture_resumes_in_another_layout_and_not_as_a_gpt(tmp_path):
     def train_twice():
         cpu, tokens = torch.device("cpu"), torch.arange(32).view(4, 8)

@@ -230,6 +230,7 @@ def test_bytes_sent_and_optimizer_state_follow_the_formulas(zero, dtype, sent_as
     assert with_muon.messages_sent[0] - adamw.messages_sent[0] == (2 if zero else 0)
 
 
+@pytest.mark.extended
 def test_a_checkpoint_resumes_to_the_bit_or_in_another_layout_but_not_with_adamw(tmp_path):
     def resume():
         sharded = Layout(dp=2, zero=3)

@@ -20,6 +20,7 @@ from tests.train.test_trainer import BATCH, CPU, DENSE, MOE, SEQ, assert_matches
 FEW_KEYS = replace(sliced.DENSE, **LLAMA | {"heads": 12, "key_heads": 4})
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("ranks", [3, pytest.param(6, marks=pytest.mark.slow)])
 def test_ranks_that_do_not_divide_the_key_heads_match_one_process(ranks):
     def errors():
@@ -29,6 +30,7 @@ def test_ranks_that_do_not_divide_the_key_heads_match_one_process(ranks):
     assert all(error < 1e-8 for found in refereed(errors, ranks=ranks).results for error in found)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "layout",
     [
@@ -68,6 +70,7 @@ def measure(layout):
     return before, trainer.state_bytes()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "zero, shard_size, keep, passes, state, peak",
     [
@@ -106,6 +109,7 @@ def each_alone(model, tokens, targets, documents):
     )
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "layout",
     [
@@ -148,6 +152,7 @@ def test_packed_documents_train_and_evaluate_as_each_does_alone(layout):
     refereed(compare, ranks=layout.ranks)
 
 
+@pytest.mark.extended
 def test_ulysses_and_the_ring_without_a_fused_kernel_mask_documents_too():
     def compare():
         block_attention.kernel_for = lambda *_: "plain"
@@ -177,6 +182,7 @@ def test_a_model_that_cannot_mask_documents_is_refused():
     refereed(refuse, ranks=1)
 
 
+@pytest.mark.extended
 def test_a_llamas_checkpoint_changes_layout(tmp_path):
     def train():
         config, history = replace(DENSE, **LLAMA), []

@@ -120,6 +120,7 @@ ALTERNATIVES = [{"dp", "zero1", "zero2", "zero3", "kept"}, {"tp", "sp"}]
 PAIRS = [p for p in combinations(SCHEMES, 2) if not any(set(p) <= same for same in ALTERNATIVES)]
 
 
+@pytest.mark.quick_cases("pp", "zero3", "sp", "cp", "ep")
 @pytest.mark.parametrize("name", SCHEMES)
 def test_each_scheme_matches_one_process(name):
     assert_matches(Layout(**SCHEMES[name]))
@@ -134,6 +135,7 @@ def test_every_pair_of_schemes_matches_one_process(first, second):
     assert_matches(Layout(**options), MOE)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("schedule", GENERATORS)
 def test_every_schedule_matches_one_process(schedule):
     assert_matches(Layout(pp=2, schedule=schedule, microbatches=4), replace(DENSE, layers=3))
@@ -147,6 +149,7 @@ def test_zero_works_with_chunks_split_backwards_and_copies(schedule, zero):
     assert_matches(layout, MOE)
 
 
+@pytest.mark.quick_cases("one rank")
 @pytest.mark.parametrize(
     "layout",
     [
@@ -163,6 +166,7 @@ def test_unusual_layouts_match_one_process(layout):
     assert_matches(layout, MOE)
 
 
+@pytest.mark.extended
 def test_an_untied_head_matches_one_process():
     assert_matches(Layout(pp=2, dp=2, zero=3), replace(DENSE, tied=False))
 
@@ -173,6 +177,7 @@ def test_all_schemes_on_16_ranks_match_one_process(zero, schedule, sp):
     assert_matches(Layout(pp=2, dp=2, cp=2, tp=2, ep=2, sp=sp, zero=zero, schedule=schedule))
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("layout", [Layout(pp=4), Layout(tp=4), Layout(dp=4, zero=3)], ids=str)
 def test_no_rank_builds_the_whole_model(layout):
     config = Config(vocab=32, positions=8, layers=4, width=64, heads=4)
@@ -196,6 +201,7 @@ def losses(layout, dtype, scale=None):
     return [number for _ in range(4) for number in trainer.step(*rows, 0.01)], trainer.scale
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
     "layout",
@@ -215,6 +221,7 @@ def test_16_bits_follow_fp32(layout, dtype):
     assert found[1::2] == pytest.approx(expected[1::2], rel=3e-2)
 
 
+@pytest.mark.extended
 def test_an_overflow_costs_no_batch():
     calm, _ = refereed(losses, Layout(), torch.float16, 2.0**10, ranks=1).results[0]
     for found, scale in refereed(losses, Layout(pp=2), torch.float16, 2.0**20, ranks=2).results:
