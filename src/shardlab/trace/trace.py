@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from shardlab.errors import InputError
-from shardlab.trace import perfetto
 from shardlab.trace.record import Call, Emulated, Pause, Span
 
 
@@ -124,7 +123,7 @@ class Trace:
     def to_perfetto(self, path: str | Path) -> None:
         """Write the Trace Event JSON that ui.perfetto.dev opens."""
         end = self.duration
-        events = [event for rank in self.roles for event in perfetto.rank_events(self, rank, end)]
+        events = [event for rank in self.roles for event in _perfetto_events(self, rank, end)]
         Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
 
     def __repr__(self) -> str:
@@ -133,3 +132,50 @@ class Trace:
         label = [f"emulated on {emulated.cluster}, one rank of each role"] if emulated else []
         rows = [f"{r:4}{messages[r]:10,} {sent[r]:13,} {peaks[r]:13,}" for r in self.roles]
         return "\n".join([*label, "rank  messages    bytes sent   peak memory", *rows])
+
+
+Event = dict[str, Any]
+_SPANS, _WAITS, _FIRST_LANE = 0, 1, 2  # a rank's tracks
+
+
+def _perfetto_events(trace: Trace, rank: int, last: float) -> list[Event]:
+    """One rank's Trace Events, as one process. Unfinished calls end at the time `last`."""
+    found: list[Event] = []
+
+    def add(phase: str, name: str, track: int, time: float, **more: Any) -> None:
+        found.append({"ph": phase, "name": name, "pid": rank, "tid": track, "ts": 1e6 * time})
+        found[-1].update(more)
+
+    def add_slice(name: str, track: int, start: float, end: float, **more: Any) -> None:
+        add("X", name, track, start, dur=1e6 * (end - start), **more)
+
+    for span in trace.spans[rank]:
+        add_slice(span.name, _SPANS, span.start, span.end)
+    for time, live in trace.memory[rank]:
+        add("C", "live tensors", _SPANS, time, args={"bytes": live})
+    lanes: list[float] = []  # slices on one track must nest, and calls in flight do not
+    waits: dict[float, Call] = {}  # one wait may be for several calls
+    for call in trace.calls[rank]:
+        lane = next((i for i, free in enumerate(lanes) if free <= call.start), len(lanes))
+        lanes[lane : lane + 1] = [end := call.finished or call.end or last]
+        add_slice(call.kind, _FIRST_LANE + lane, call.start, end, args=_details(call))
+        if call.waited is not None and not call.thread:
+            waits.setdefault(call.waited, call)
+        if call.partner and call.end and call.partner.end:
+            send = call if call.kind == "send" else call.partner
+            phase, time = ("s", call.start) if call is send else ("f", end - 1e-6)
+            flow = send.index * len(trace.calls) + send.rank
+            add(phase, "message", _FIRST_LANE + lane, time, cat="p2p", id=flow, bp="e")
+    for waited, call in waits.items():
+        add_slice(f"wait for {call.kind}", _WAITS, waited, call.end or last, args=_details(call))
+    where = f", emulated on {trace.emulated.cluster}" if trace.emulated else ""
+    add("M", "process_name", _SPANS, 0, args={"name": f"rank {rank}{where}"})
+    for track, name in enumerate(["spans", "waiting", *["in flight"] * len(lanes)]):
+        add("M", "thread_name", track, 0, args={"name": name})
+    return found
+
+
+def _details(call: Call) -> dict[str, Any]:
+    known = {"made by": call.origin, "module": call.fsdp_module, "thread": call.thread}
+    about = {"peer": call.peer, "bytes": call.nbytes, "line": " ".join(call.line)}
+    return about | {name: value for name, value in known.items() if value}
