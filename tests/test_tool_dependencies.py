@@ -77,8 +77,9 @@ def test_other_packages_are_hidden(folder):
         # This one also covers `shardlab.emulate`, which it calls.
         ("run --emulate h100:2 train.py", "Emulated on 2"),
         ("plan --model llama3-8b --gpus 8 --batch 16 --seq 1024", "dp"),
+        ("train --emulate h100:2 --model tiny-llama --zero 3", "Emulated on 2"),
     ],
-    ids=["run", "run --emulate", "plan"],
+    ids=["run", "run --emulate", "plan", "train --emulate"],
 )
 def test_a_tool_needs_only_torch_numpy_psutil_and_cloudpickle(folder, arguments, expected):
     done = python(folder, "-m", "shardlab", *arguments.split())

@@ -13,9 +13,9 @@ from tempfile import TemporaryDirectory
 import pytest
 
 from shardlab.cli import main
-from shardlab.cli import train as command
+from shardlab.cli import training as command
 from shardlab.schedule import generate, write_csv
-from shardlab.train.job import Settings
+from shardlab.train.settings import Settings
 from tests.support import shared
 
 TRAIN = [sys.executable, "-m", "shardlab", "train"]

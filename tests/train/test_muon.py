@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from shardlab.cli import main
-from shardlab.cli import train as command
+from shardlab.cli import training as command
 from shardlab.emulator.training import emulate_training
 from shardlab.errors import InputError
 from shardlab.hardware import Cluster

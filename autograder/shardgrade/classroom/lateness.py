@@ -17,7 +17,7 @@ COPYING_TAKES = timedelta(minutes=1)
 
 class Lateness(NamedTuple):
     days: int | None  # None if it cannot be determined
-    doubt: str = ""  # why it cannot
+    why_unknown: str = ""
 
 
 def changed_after_claim(receipt: Receipt) -> datetime | None:
@@ -60,7 +60,9 @@ def unknown(course: Course, lesson: str) -> list[str]:
     for student in course.submitters(lesson) if course.late_penalty else ():
         with suppress(InputError):  # a damaged time is that row's status in `export`
             receipt = receipts.counted(course, lesson, student)
-            found += [student] if receipt and of(course, lesson, student, receipt).doubt else []
+            found += (
+                [student] if receipt and of(course, lesson, student, receipt).why_unknown else []
+            )
     return found
 
 

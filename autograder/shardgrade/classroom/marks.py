@@ -103,10 +103,10 @@ def _row(course: Course, gradebook: Any, about: tuple[Student, str, float]) -> L
         return LessonMark(*about, NOT_SUBMITTED)
     flags, late = list(receipt.flags), lateness.of(*context, receipt)
     to_decide = [other.waits for other in receipts.history(*context) if other.waits]
-    if late.doubt and course.late_penalty:
-        to_decide.append(late.doubt)
-    elif late.doubt and (receipt.time or receipt.late):
-        flags.append(late.doubt)
+    if late.why_unknown and course.late_penalty:
+        to_decide.append(late.why_unknown)
+    elif late.why_unknown and (receipt.time or receipt.late):
+        flags.append(late.why_unknown)
     result = results.current(*context)
     is_graded = result and result.status == results.GRADED
     submitted = result and is_graded and entered(course, gradebook, *context[1:], result)

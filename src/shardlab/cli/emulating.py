@@ -50,7 +50,7 @@ def train(
     from shardlab.emulator.training import emulate_training
     from shardlab.formatting import two_digits
     from shardlab.train import Layout
-    from shardlab.train.job import Settings
+    from shardlab.train.settings import Settings
 
     cluster, settings = parse_cluster(args.emulate), Settings(**given)
     model_ranks = Layout(**{name: sizes[name] for name in sizes.keys() & {"pp", "cp", "tp"}}).ranks

@@ -8,8 +8,7 @@ from shardlab.data.store import Source, repeat_notices, store, tokens_name
 from shardlab.data.vocabulary import Vocabulary
 from shardlab.encoding import Notify
 from shardlab.errors import InputError
-
-Files = str | tuple[str, ...] | None  # as a job's settings keep them
+from shardlab.train.settings import Files
 
 
 def readable(given: str | Path | Sequence[str | Path], flag: str) -> Files:

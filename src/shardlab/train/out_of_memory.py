@@ -10,7 +10,6 @@ import torch
 from shardlab.errors import InputError
 from shardlab.train.trainer import Trainer
 
-MAX_TOKENS = 2**26  # in a batch: four times Llama 3's largest
 _ADVICE = "lower --batch or --seq, or use more --microbatches or --recompute"
 
 
