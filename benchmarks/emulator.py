@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -19,6 +20,7 @@ from shardlab.emulator import emulate, training
 from shardlab.model import gpt
 from shardlab.parallel.precision import DTYPES
 from shardlab.planner import published
+from shardlab.train import Trainer
 from tests.course.test_emulated_cells import LESSONS
 
 LLAMA = "train --model llama3-70b --emulate h100:1024 --seq 8192 --precision bf16 --tp 8 --sp"
@@ -69,8 +71,9 @@ def error(run):
     def step():
         if job.software.scores != "fused":
             gpt.causal_attention = stored_scores
-        sizes = job.model, layout, job.batch, job.seq, DTYPES[job.precision]
-        training._step(*sizes, mask_documents=False, optimizer="adamw")
+        options = {"batch": job.batch, "seq": job.seq, "dtype": DTYPES[job.precision], "clip": 1.0}
+        trainer = partial(Trainer, job.model, layout, **options)
+        training._step(trainer, (job.batch // layout.dp, job.seq), mask_documents=False)
 
     job, layout = run.job, run.layout
     emulated = emulate(step, cluster=replace(job.cluster, memory=1000), uniform=True, timeout=None)
