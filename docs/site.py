@@ -51,7 +51,7 @@ def is_check(cell: Any) -> bool:
 
 
 def for_reading(executed: Any, lesson: Any) -> Any:
-    """The lesson, with the outputs of the solution's run but for its checks and widgets."""
+    """The lesson, with the outputs of the solution's run, except for its checks and widgets."""
     for cell, ran in zip(lesson.cells, executed.cells, strict=True):
         if cell.cell_type == "code" and not (markup.is_test(cell) or markup.is_answer(cell)):
             cell.outputs = [

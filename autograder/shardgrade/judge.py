@@ -97,7 +97,7 @@ def judge(
 
 def _judge_criteria(exercise: Check, trial: Trial) -> Report:
     verdicts: dict[Criterion, Verdict] = {}
-    is_over_limit, is_over_memory, review_reason = False, False, ""
+    is_over_limit, is_over_memory, doubt = False, False, ""
     for criterion in exercise.criteria:
         verdict = Verdict(criterion.title, criterion.points, "ok")
         unmet = next((c for c in criterion.after if verdicts[c].mark != "ok"), None)
@@ -108,7 +108,7 @@ def _judge_criteria(exercise: Check, trial: Trial) -> Report:
             is_over_limit = isinstance(failure, LimitExceeded)
             is_over_memory |= isinstance(failure, MemoryFailure)
             if isinstance(failure, Unreadable):
-                review_reason = str(failure).splitlines()[0]
+                doubt = str(failure).splitlines()[0]
             again = any(str(failure) == earlier.detail for earlier in verdicts.values())
             verdict = replace(verdict, mark="FAIL", detail="As above." if again else str(failure))
         verdicts[criterion] = verdict
@@ -116,9 +116,7 @@ def _judge_criteria(exercise: Check, trial: Trial) -> Report:
     spans = (span for _, run in trial.runs for spans in run.trace.spans for span in spans)
     if is_over_memory and any(s.name == host_copies.MARK for s in spans):
         notes.insert(0, LEFT_TORCH)
-    report = Report(
-        exercise.name, exercise.points, tuple(verdicts.values()), tuple(notes), review_reason
-    )
+    report = Report(exercise.name, exercise.points, tuple(verdicts.values()), tuple(notes), doubt)
     return replace(report, step_seconds=trial.step_seconds)
 
 

@@ -29,14 +29,15 @@ class Report:
     max_score: float
     verdicts: tuple[Verdict, ...] = ()  # if empty, the answer was not run, and the notes say why
     notes: tuple[str, ...] = ()
-    review_reason: str = ""  # why the machine or the check may be at fault, not the answer
+    # Why the machine or the check may be at fault. Stored results use this field's name.
+    doubt: str = ""
     judged: bool = True  # if False, the score of 0 must not be entered as a mark
     not_attempted: bool = False  # the answer, or one that it uses, is still a stub
     step_seconds: float | None = None  # the emulated time of an entry in the capstone's race
 
     @staticmethod
     def unjudged(exercise: str, max_score: float, why: str) -> "Report":
-        return Report(exercise, max_score, notes=(why,), review_reason=why, judged=False)
+        return Report(exercise, max_score, notes=(why,), doubt=why, judged=False)
 
     @property
     def score(self) -> float:

@@ -128,7 +128,7 @@ def test_a_report_shows_how_the_answer_was_read_whether_it_is_right_or_wrong():
 
 def test_an_answer_that_is_right_only_in_its_less_usual_reading_is_not_judged():
     report = marked("1,125 GB", "1.125 GB")
-    assert not report.judged and "1125 GB = 1.125 TB, or 1.125 GB" in report.review_reason
+    assert not report.judged and "1125 GB = 1.125 TB, or 1.125 GB" in report.doubt
     assert marked("1,125 GB", "1125 GB").passed
     assert marked("1,125 GB", "7 GB").judged
 

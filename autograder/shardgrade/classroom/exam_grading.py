@@ -69,9 +69,9 @@ def grade(
     reports = {}
     for name in (name for name in paper.problems if only in (None, name)):
         report = report_of(name)
-        if report.review_reason:
-            flags.append(f"{name}: {report.review_reason}")
-        if report.review_reason and report.judged:  # one that is not judged has no score to accept
+        if report.doubt:
+            flags.append(f"{name}: {report.doubt}")
+        if report.doubt and report.judged:  # one that is not judged has no score to accept
             holds[name] = flags[-1]
         waits = ("This waits for your instructor.",) * (not report.judged)
         report = replace(report, notes=(*report.notes, *waits))

@@ -201,15 +201,11 @@ def _grade(course: Course, lesson: str, student: str, key: str) -> Result:
     graded = examine(course, lesson, student)
     reports, flags = dict(graded.reports), list(graded.flags)
     for name, report in () if course.is_exam(lesson) else graded.reports.items():
-        is_suspect = (
-            report.verdicts and not report.passed and (report.review_reason or is_local(name))
-        )
+        is_suspect = report.verdicts and not report.passed and (report.doubt or is_local(name))
         if is_suspect and _solution_fails(course, lesson, name):
             why = "The check is at fault: the lesson's own solution fails it too."
-            report = Report.unjudged(
-                name, report.max_score, f"{why} {report.review_reason}".strip()
-            )
-        flags += [f"{name}: {report.review_reason}"] if report.review_reason else []
+            report = Report.unjudged(name, report.max_score, f"{why} {report.doubt}".strip())
+        flags += [f"{name}: {report.doubt}"] if report.doubt else []
         reports[name] = _for_the_learner(report, graded.public.get(name))
     retry = not all(report.judged for report in reports.values())
     return Result(key, GRADED, reports, graded.repairs, flags, retry=retry, holds=graded.holds)

@@ -65,9 +65,9 @@ def _mark_number(name: str, problem: Calculation, stated: str) -> Report:
     elif problem.matches(got, problem.answer, _CLOSE):
         advice = "It is close. Did you keep three digits in every step?"
     detail = f"{quantities.shown(got, problem.measure)} is not right. {advice}".strip()
-    review_reason = f"{stated[:80]!r} may have only its unit wrong" if slip else ""
+    doubt = f"{stated[:80]!r} may have only its unit wrong" if slip else ""
     verdict = Verdict(title, problem.points, "FAIL", detail)
-    return Report(name, problem.points, (verdict,), notes, review_reason)
+    return Report(name, problem.points, (verdict,), notes, doubt)
 
 
 def _mark_option(name: str, problem: MultipleChoice, stated: str) -> Report:
