@@ -57,7 +57,18 @@ def test_stalled_ranks_are_found_wherever_they_stop(options):
         found = explain(dumps_of(stalled(programs, stops), rng.choice([1, 4]), **options))
         # A rank that would have stalled later may be stuck before it gets there.
         assert found.culprits.keys() <= stops.keys(), stops
-        assert found.culprits or len(stops) == len(programs), stops
+        assert found.culprits or found.suspects & stops.keys() or len(stops) == len(programs), stops
+        assert found.culprits or len(stops) > 1, stops
+
+
+@pytest.mark.parametrize(
+    ("idle", "group"), [(range(1, 8), range(8)), ((1, 3, 5, 7), (1, 3, 5, 7))], ids=["world", "dp"]
+)
+def test_ranks_that_may_be_in_a_gloo_barrier_are_only_suspects(idle, group):
+    programs = mesh_programs(1, 4, 2)
+    found = explain(dumps_of(stalled(programs, dict.fromkeys(idle, 7))))
+    assert (found.culprits, found.suspects) == ({}, set(group))
+    assert "gloo barrier" in str(found)
 
 
 def test_the_only_rank_without_a_dump_died_and_one_of_two_is_only_a_suspect():
@@ -117,12 +128,14 @@ def test_a_job_that_finished_has_no_culprit_although_its_batches_stay_scheduled(
 
 
 def test_groups_that_share_a_name_are_told_apart_by_their_ranks():
-    all_dumps = dumps_of(mesh_programs(1, 1, 2) | {2: [Op((2, 3), "all_reduce")], 3: []})
+    programs = {0: [Op((0, 1), "all_reduce")], 1: [], 2: [Op((2, 3), "all_reduce")], 3: []}
+    all_dumps = dumps_of(programs)
     for data in all_dumps.values():
         data["pg_config"] = dict(zip("7", data["pg_config"].values()))
         for entry in data["entries"]:
             entry["process_group"] = "7", "split"
-    assert explain(all_dumps).culprits == {3: "stalled"}
+    found = explain(all_dumps)
+    assert found.as_json()["waits_for"] == {"0": 1, "2": 3} and found.culprits.keys() == {1, 3}
 
 
 def test_the_text_stays_short_for_a_large_job():

@@ -92,9 +92,8 @@ class _Search:
         # One call represents all the ranks' calls of a collective.
         messages = [call for calls in waits.calls.values() for call in calls if call.is_message]
         self.distinct = [calls[0] for calls in waits.collectives.values()] + messages
-        self.awaited: dict[int, list[Call]] = defaultdict(
-            list
-        )  # the calls that each rank has not made
+        # The calls that each rank has not made.
+        self.awaited: dict[int, list[Call]] = defaultdict(list)
         for call in self.distinct:
             for rank in waits.missing_ranks(call):
                 self.awaited[rank].append(call)
@@ -126,9 +125,8 @@ class _Search:
         oldest: dict[Call, None] = {}
         for rank in sorted(ranks)[:1000]:
             if calls := self.awaited.get(rank):
-                oldest[min(calls, key=lambda call: (not waits.is_first(call), call.is_message))] = (
-                    None
-                )
+                first = min(calls, key=lambda call: (not waits.is_first(call), call.is_message))
+                oldest[first] = None
         unmatched: dict[Call, list[int]] = {}
         for call in list(oldest)[:_SHOWN]:
             missing = [rank for rank in waits.missing_ranks(call) if rank in ranks]
@@ -206,13 +204,35 @@ class _Search:
                 "sends and receives, so such a rank may be waiting in one."
             )
             self._report(hidden, "", text + self._calls_that_need(hidden), is_proved=False)
-        for ranks, is_proved in (proved - hidden, True), (idle - proved, False):
+        if together := self._mostly_idle_groups(proved - hidden):
+            text = (
+                f"On {name_ranks(together - waits.calls.keys())}, no NCCL call is unfinished. They "
+                "are most of a group, so they may be waiting in a call that is not recorded, such "
+                "as a gloo barrier. Any rank of the group may have skipped that call."
+            )
+            self._report(together, "", text + self._calls_that_need(together), is_proved=False)
+        for ranks, is_proved in (proved - hidden - together, True), (idle - proved, False):
             if ranks:
                 text = (
                     f"On {name_ranks(ranks)}, no call is unfinished: the rank is stuck in its own "
                     f"code, or it skipped a call, or it has exited.{self._calls_that_need(ranks)}"
                 )
                 self._report(ranks, "stalled", text, is_proved)
+
+    def _mostly_idle_groups(self, ranks: set[int]) -> set[int]:
+        """Return the members of those groups of `ranks` in which most ranks have no NCCL call.
+
+        An NCCL job often has gloo groups with the same members, and its dumps omit their calls.
+        """
+        waits = self.waits
+        idle = set() if self.hang.on_gloo else waits.dumps.keys() - waits.calls.keys()
+        return {
+            member
+            for members in waits.members.values()
+            if len(idle.intersection(members)) > max(1, len(members) / 2)
+            and not ranks.isdisjoint(members)
+            for member in members
+        }
 
     def _ranks_without_dumps(self) -> None:
         """A rank may have died. But it may only be waiting too, with its dump lost."""
@@ -293,15 +313,18 @@ class _Search:
 
     def _undecided(self, ranks: set[int]) -> None:
         """Follow the oldest calls to a cycle, or to a call that all its ranks have reached."""
-        waits, path, rank = self.waits, {}, min(ranks)
-        while rank not in path:
-            path[rank] = call = waits.calls[rank][0]
-            calls = [*self._same_call(call), *filter(None, [waits.partners.get(call)])]
-            late = waits.missing_ranks(call) or [c.rank for c in calls if not waits.is_first(c)]
-            if not late:
-                return self._all_arrived(calls)
-            rank = late[0]
-        cycle = list(path.values())[list(path).index(rank) :]
+        waits = self.waits
+
+        def matched(call: Call) -> list[Call]:
+            return [*self._same_call(call), *filter(None, [waits.partners.get(call)])]
+
+        def late_ranks(call: Call) -> list[int]:
+            queued = [each.rank for each in matched(call) if not waits.is_first(each)]
+            return waits.missing_ranks(call) or queued
+
+        cycle = diagnosis.follow_waits(min(ranks), waits.calls, late_ranks)
+        if not late_ranks(cycle[-1]):
+            return self._all_arrived(matched(cycle[-1]))
         rows = [(call.rank, call.line) for call in cycle]
         text = diagnosis.describe_cycle(cycle, rows, waits.ranks, set())
         # The cycle through any other rank of those collectives is as likely to hold the mistake.

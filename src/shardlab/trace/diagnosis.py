@@ -1,7 +1,7 @@
 """The referee's messages: what happened, at which lines, and how to fix it."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import combinations, groupby
 
 from shardlab.trace.matching import Matching, difference
@@ -215,16 +215,25 @@ def abandoned(
     return f"{what}\n{rows}\n{fix}{_group_rank_hint([call], groups)}{explain_origins(calls)}"
 
 
+def follow_waits(
+    start: int, stuck: dict[int, list[Call]], waits_for: Callable[[Call], list[int]]
+) -> list[Call]:
+    """Go from each stuck rank's oldest call to a stuck rank that it waits for.
+
+    Returns the calls of the cycle that this reaches, or only the last call if it reaches none.
+    """
+    path: dict[int, Call] = {}
+    rank = start
+    while rank not in path:
+        path[rank] = call = stuck[rank][0]
+        rank = next((peer for peer in waits_for(call) if peer in stuck), rank)
+    return list(path.values())[list(path).index(rank) :]
+
+
 def wait_cycle(matching: Matching, stuck: dict[int, list[Call]]) -> list[Call]:
     """Return calls that wait for each other in a cycle, or else one call per stuck rank."""
-    path: dict[int, Call] = {}
-    rank: int | None = min(stuck)
-    while rank is not None and rank not in path:
-        path[rank] = call = stuck[rank][0]
-        rank = next((peer for peer in matching.missing_ranks(call) if peer in stuck), None)
-    if rank is None:
-        return [calls[0] for calls in stuck.values()]
-    return list(path.values())[list(path).index(rank) :]
+    cycle = follow_waits(min(stuck), stuck, matching.missing_ranks)
+    return cycle if len(cycle) > 1 else [calls[0] for calls in stuck.values()]
 
 
 def deadlock(matching: Matching, groups: set[tuple[int, ...]]) -> str:
