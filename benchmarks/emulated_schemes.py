@@ -27,7 +27,7 @@ LLAMA_3B = replace(LLAMA_8B, layers=28, width=3072, heads=24, inner=8192, tied=T
 def ours(config, layout, tokens):
     sizes = {"batch": len(tokens) * layout.dp, "seq": tokens.size(1)}
     trainer = Trainer(config, layout, tokens.device, **sizes, dtype=torch.bfloat16, clip=peers.CLIP)
-    return partial(trainer.step, tokens, tokens, 1e-4)
+    return partial(trainer.step, tokens, tokens, 1e-4, overlap=True)
 
 
 def ours_without_zero(config, layout, tokens):

@@ -18,7 +18,7 @@ SIZES = {"vocab": 8192, "positions": 8192, "width": 2048, "heads": 16, "inner": 
 CONFIG = replace(PRESETS["tiny-llama"], **SIZES, layers=4, tied=False)
 
 
-def steps(layout, config):
+def steps(layout, config, overlap=True):
     rows, device = layout.microbatches or 1, shardlab.init()
     trainer = Trainer(
         config, layout, device, batch=rows * layout.dp, seq=8192, dtype=torch.bfloat16
@@ -26,7 +26,7 @@ def steps(layout, config):
     tokens = torch.zeros(rows, 8192, dtype=torch.int64)
     for name in "warm-up", "step":
         with span(name):
-            trainer.step(tokens, tokens, 1e-4)
+            trainer.step(tokens, tokens, 1e-4, overlap=overlap)
 
 
 def emulate(layout, config=CONFIG):
@@ -46,6 +46,15 @@ def test_the_updated_weights_are_gathered_during_the_next_forward():
     assert blocked < sum(call.finished - call.transfer_start for call in gathers) / 2
     count = calls(run.step, "all_reduce")[0]  # of the tokens
     assert count.group != gathers[0].group
+
+
+@pytest.mark.extended
+def test_by_default_a_step_returns_with_its_weights_gathered():
+    run = shardlab.emulate(
+        steps, Layout(dp=8, zero=1), CONFIG, False, cluster="h100:8", uniform=True
+    )
+    gathers = calls(run.trace.within("warm-up"), "all_gather")
+    assert gathers and all(call.finished <= run.window[0] for call in gathers)
 
 
 @pytest.mark.extended

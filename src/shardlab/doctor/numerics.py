@@ -90,7 +90,8 @@ def _local_batch(trainer: Trainer, step: int) -> tuple[Tensor, Tensor]:
 
 
 def _train(trainer: Trainer, steps: Iterable[int] = range(STEPS)) -> list[float]:
-    return [value for step in steps for value in trainer.step(*_local_batch(trainer, step), LR)]
+    batches = (_local_batch(trainer, step) for step in steps)
+    return [value for batch in batches for value in trainer.step(*batch, LR, overlap=True)]
 
 
 def _history_error(history: list[float], expected: Baseline) -> float:

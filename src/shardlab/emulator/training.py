@@ -66,6 +66,7 @@ def _step(make_trainer: partial[Trainer], shape: tuple[int, int], mask_documents
             master.grad = None
     tokens = torch.zeros(shape, dtype=torch.int64)
     dist.barrier()  # some stages take longer to set up
-    trainer.gather_weights()  # as the step before would, since it overlaps with this one
+    trainer.gather_weights(overlap=True)  # as the step before would
     with span("step"):
-        trainer.step(tokens, tokens.clone(), 1e-4, tokens.clone() if mask_documents else None)
+        documents = tokens.clone() if mask_documents else None
+        trainer.step(tokens, tokens.clone(), 1e-4, documents, overlap=True)

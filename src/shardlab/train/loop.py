@@ -115,7 +115,9 @@ def _run_steps(
         start, lr = time.perf_counter(), settings.rate(step)
         batch = job.corpus.shuffled(progress.place, settings.batch, settings.seed, trainer.mesh.dp)
         with span(f"step {step}"):
-            loss, norm = trainer.step(batch.tokens, batch.targets, lr, batch.documents, requests)
+            loss, norm = trainer.step(
+                batch.tokens, batch.targets, lr, batch.documents, requests, overlap=True
+            )
         seconds.append(time.perf_counter() - start)
         speed = round(settings.batch * settings.seq / seconds[-1], 1)
         row = {"step": step, "loss": loss, "grad_norm": norm, "lr": lr, "tokens_per_second": speed}

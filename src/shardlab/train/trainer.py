@@ -138,14 +138,14 @@ class Trainer:
         for replicas in self.replicas.values():
             replicas.publish()
 
-    def gather_weights(self) -> None:
+    def gather_weights(self, *, overlap: bool = False) -> None:
         """End a step: under ZeRO-1 and 2, all-gather the updated weights.
 
-        On NCCL this overlaps with the next forward pass. Whoever reads a weight waits for it.
+        With `overlap`, on NCCL, only start the all-gathers. They then run during the next forward.
         """
         on_nccl = self.device.type == "cuda" and "nccl" in dist.get_backend()
         for _, replicas in sorted(self.replicas.items()):
-            replicas.publish(overlap=on_nccl)
+            replicas.publish(overlap=overlap and on_nccl)
 
     def step(
         self,
@@ -154,11 +154,14 @@ class Trainer:
         lr: float,
         documents: Tensor | None = None,
         also_read: Sequence[Tensor] = (),
+        *,
+        overlap: bool = False,
     ) -> tuple[float, float]:
         """Train on this dp rank's sequences, (batch/dp, seq). Returns the loss and gradient norm.
 
         With `documents`, of the same shape, no token attends to another document's. The scalars in
         `also_read` are read from the device together with the loss, into `self.also_read`.
+        `overlap` is that of `gather_weights`.
         """
         while True:
             scale = self.scale.value if self.scale else 1.0
@@ -178,7 +181,7 @@ class Trainer:
         for group in self.optimizer.optimizer.param_groups:
             group["lr"] = lr
         self.optimizer.step(clip_factor(norm, self.clip) / scale)
-        self.gather_weights()
+        self.gather_weights(overlap=overlap)
         return loss, norm
 
     def gradients(
