@@ -266,8 +266,9 @@ def test_nbgraders_own_commands_give_the_same_grades_from_scratch(graded):
     assert "cut short" in nbgrader(graded, "autograde", LESSON).stderr
     assert nbgrader(graded, "export").returncode == 0
     with open(graded / "grades.csv") as file:
-        theirs = {row["student_id"]: float(row["score"]) for row in csv.DictReader(file)}
-    assert (theirs["ada"], theirs["bo"], theirs["cy"]) == (14, 2.4, 0)
+        theirs = {row["student_id"]: row["score"] for row in csv.DictReader(file)}
+    # Only final marks are exported, and ada's written answer is not marked yet.
+    assert theirs == {"ada": "", "bo": "2.4", "cy": "0", "di": "", "ed": ""}
     assert exported(graded, "exercises.csv") == ours
 
 
