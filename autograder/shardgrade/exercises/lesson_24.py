@@ -335,7 +335,8 @@ def _expect_looped(trial: Trial, steps: int, bound: int, pair: Sequence[int] = (
     versions, batches = trial.randn(2, 2 * steps + 2)
     versions[0] = 0
     case, own = f"With steps = {steps} and bound = {bound}", Own([versions, batches], pair)
-    run = trial.launch(_loop, own, steps, bound, list(pair), ranks=max(pair) + 1, case=case)
+    arguments, ranks = (own, steps, bound, list(pair)), max(pair) + 1
+    run = trial.launch(_loop, *arguments, ranks=ranks, case=case, travels=steps * 3 * 4)
     trained, made = run.results[pair[0]], len(run.results[pair[1]])
     counts = f"`generate` is called {made} times, and `update` {len(trained)} times"
     expect(made == len(trained) == steps, f"{case}, {counts}.")
