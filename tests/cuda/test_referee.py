@@ -55,7 +55,7 @@ def crossed_groups():
         (skipped, "rank 1 skipped it"),
         (lambda: dist.all_reduce(ones(1 + dist.get_rank())), "The sizes differ"),
         (an_extra_backward, "on autograd's thread.*DDP's all-reduce of a bucket"),
-        (crossed_groups, "Deadlock.*one order"),
+        (crossed_groups, "Deadlock.*the same order"),
     ],
 )
 def test_a_hang_on_nccl_is_explained(program, says, usable):
