@@ -4,7 +4,8 @@ import re
 
 import nbformat
 import pytest
-from nbclient import NotebookClient
+
+from tests import kernels
 
 CELLS = {
     "set-up": """
@@ -91,7 +92,7 @@ def outputs_of(names):
     notebook = nbformat.v4.new_notebook(cells=cells)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
-        NotebookClient(notebook, allow_errors=True, timeout=300).execute()
+        kernels.execute(notebook, allow_errors=True, timeout=300)
     return {
         name: "".join(out.get("text") or "\n".join(out.traceback) for out in cell.outputs)
         for name, cell in zip(CELLS, notebook.cells)

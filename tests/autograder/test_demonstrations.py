@@ -5,9 +5,9 @@ import re
 
 import nbformat
 import pytest
-from nbclient import NotebookClient
 
 from shardgrade import markup, submission
+from tests import kernels
 from tests.autograder import LESSON, blank, cell, code, save, work
 from tests.support import mostly_extended
 
@@ -57,7 +57,7 @@ def test_the_notebook_and_the_class_name_the_variable_and_agree(
     notebook = nbformat.read(path, 4)
     notebook.cells = [each for each in notebook.cells if was_run or each.id != "b"]
     monkeypatch.setenv("JPY_SESSION_NAME", str(path))
-    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+    kernels.execute(notebook, tmp_path, timeout=300)
     shown = notebook.cells[-1].outputs[0]["data"]["text/html"]
     in_notebook = html.unescape(re.sub("</?code>", "`", shown))
     handed_in = submission.read(path, {LESSON: lesson_with(None)})

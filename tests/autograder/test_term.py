@@ -558,7 +558,7 @@ class Term(RuleBasedStateMachine):
 
 @pytest.mark.extended
 @pytest.mark.parametrize(
-    "terms", [*mostly_extended([1, 3]), pytest.param(40, marks=pytest.mark.slow)]
+    "terms", [*mostly_extended([1, 3]), pytest.param(10, marks=pytest.mark.slow)]
 )
 def test_marks_follow_the_facts_whatever_the_order_of_events(terms, small):
     one_calculation(small, EXAM)

@@ -2,10 +2,10 @@
 
 import nbformat
 import pytest
-from nbclient import NotebookClient
 
 from shardgrade import markup
 from shardlab.notebook.lessons import with_current_imports
+from tests import kernels
 from tests.course.test_lesson_runs import shown_scores
 from tests.support import RELEASED_LESSONS, released
 
@@ -19,5 +19,5 @@ def test_it_runs_and_keeps_the_points_that_it_had(commit, lesson, tmp_path):
     )
     tests = filter(markup.is_test, blank.cells)
     points = {markup.exercise_of(cell): cell.metadata.nbgrader.points for cell in tests}
-    NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
+    kernels.execute(notebook, tmp_path, timeout=900)
     assert shown_scores(notebook) == points and points

@@ -4,11 +4,11 @@ import json
 
 import nbformat
 import pytest
-from nbclient import NotebookClient
 
 from shardgrade import markup
 from shardgrade.catalogue import find
 from shardlab.notebook import lessons
+from tests import kernels
 from tests.support import ROOT
 
 pytestmark = [pytest.mark.lessons, pytest.mark.parametrize("lesson", lessons.shipped())]
@@ -16,8 +16,7 @@ pytestmark = [pytest.mark.lessons, pytest.mark.parametrize("lesson", lessons.shi
 
 def executed(folder, lesson, where):
     notebook = nbformat.reads(json.dumps(lessons.standalone(ROOT / folder / f"{lesson}.ipynb")), 4)
-    resources = {"metadata": {"path": where}}
-    NotebookClient(notebook, timeout=900, resources=resources).execute()
+    kernels.execute(notebook, where, timeout=900)
     nbformat.write(notebook, where / f"{folder}-{lesson}.ipynb")  # to look at, if this fails
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert [output.text for output in outputs if output.get("name") == "stderr"] == []

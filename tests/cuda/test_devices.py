@@ -8,13 +8,13 @@ import nbformat
 import pytest
 import torch
 import torch.distributed as dist
-from nbclient import NotebookClient
 
 import shardlab
 from shardlab import RankError, launch
 from shardlab.errors import InputError
 from shardlab.ranks import torchrun
 from shardlab.show.trace import timeline
+from tests import kernels
 from tests.system import free_port, running
 
 
@@ -69,7 +69,7 @@ def test_a_cell_says_how_many_gpus_it_takes_and_shares_them_when_asked(machine):
         "print(*a.results, '|', *b.results, '|', *c.results)",
     ]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
-    NotebookClient(notebook, timeout=600).execute()
+    kernels.execute(notebook, timeout=600)
     shown = ["".join(output.text for output in cell.outputs) for cell in notebook.cells]
     assert shown[0] == "Taking 2 of the 3 GPUs, the most that fit this cell's sizes.\n"
     assert shown[1] == shown[3] == "" and shown[2].startswith("4 ranks share 3 GPUs")

@@ -8,11 +8,11 @@ import sys
 
 import nbformat
 import pytest
-from nbclient import NotebookClient
 
 from shardgrade import markup, submission
 from shardgrade.grading import released_lessons
 from shardlab.notebook import lessons
+from tests import kernels
 from tests.support import ROOT
 from website import colab, outputs
 
@@ -83,7 +83,7 @@ def test_the_first_cell_installs_the_course_beside_colabs_versions(tmp_path, mon
         cell.source = answers[cell.id]
     probe = "import IPython; print(torch.__version__, IPython.__version__, shardlab.__file__)"
     notebook.cells.append(nbformat.v4.new_code_cell(probe))
-    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    kernels.execute(notebook, tmp_path, timeout=600)
 
     torch, ipython, shardlab = notebook.cells[-1].outputs[0].text.split()
     assert (torch[:6], ipython) == ("2.11.0", "7.34.0") and shardlab.startswith(str(packages))
