@@ -146,7 +146,7 @@ def test_bad_input_gets_one_line(words, says, tmp_path, monkeypatch, capsys):
 
 
 def test_an_allocator_that_fails_gets_one_line(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(loop.Trainer, "step", lambda *_: torch.empty(2**58))
+    monkeypatch.setattr(loop.Trainer, "step", lambda *_, **__: torch.empty(2**58))
     assert main(["train", f"--out={tmp_path}"]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert "ran out of memory: lower --batch" in line
