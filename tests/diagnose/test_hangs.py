@@ -57,7 +57,8 @@ def test_stalled_ranks_are_found_wherever_they_stop(options):
         found = explain(dumps_of(stalled(programs, stops), rng.choice([1, 4]), **options))
         # A rank that would have stalled later may be stuck before it gets there.
         assert found.culprits.keys() <= stops.keys(), stops
-        assert found.culprits or found.suspects & stops.keys() or len(stops) == len(programs), stops
+        are_suspects = found.suspects >= stops.keys()
+        assert found.culprits or are_suspects or len(stops) == len(programs), stops
         assert found.culprits or len(stops) > 1, stops
 
 
@@ -135,7 +136,8 @@ def test_groups_that_share_a_name_are_told_apart_by_their_ranks():
         for entry in data["entries"]:
             entry["process_group"] = "7", "split"
     found = explain(all_dumps)
-    assert found.as_json()["waits_for"] == {"0": 1, "2": 3} and found.culprits.keys() == {1, 3}
+    assert found.culprits == {1: "stalled", 3: "stalled"}
+    assert found.as_json()["waits_for"] == {"0": 1, "2": 3}
 
 
 def test_the_text_stays_short_for_a_large_job():

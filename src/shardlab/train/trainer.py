@@ -141,7 +141,7 @@ class Trainer:
     def gather_weights(self, *, overlap: bool = False) -> None:
         """End a step: under ZeRO-1 and 2, all-gather the updated weights.
 
-        With `overlap`, on NCCL, only start the all-gathers. They then run during the next forward.
+        With `overlap`, on NCCL, the all-gathers only start, and run during the next forward pass.
         """
         on_nccl = self.device.type == "cuda" and "nccl" in dist.get_backend()
         for _, replicas in sorted(self.replicas.items()):
@@ -161,7 +161,7 @@ class Trainer:
 
         With `documents`, of the same shape, no token attends to another document's. The scalars in
         `also_read` are read from the device together with the loss, into `self.also_read`.
-        `overlap` is that of `gather_weights`.
+        `overlap` is passed to `gather_weights`.
         """
         while True:
             scale = self.scale.value if self.scale else 1.0
