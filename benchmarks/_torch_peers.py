@@ -1,6 +1,6 @@
-"""torch's own way to train under each layout, for `emulated_schemes`.
+"""torch's own way to train under each layout, for `emulated_schemes` and `slicing`.
 
-Each function takes a `Config`, a `Layout` and a batch, and returns a function that runs one step.
+Each peer takes a `Config`, a `Layout` and a batch, and returns a function that runs one step.
 As in our trainer, the model computes in bf16, and fused AdamW updates fp32 weights after clipping.
 Gradients are reduced in bf16, or in fp32 if several microbatches accumulate.
 """
@@ -140,7 +140,7 @@ def ddp(config, layout, tokens):
     return step
 
 
-def _tensor_parallel_plan(sequence):
+def tensor_parallel_plan(config, sequence):
     """torchtitan's plan. Layers that read one input share one collective."""
     between = Shard(1) if sequence else Replicate()
     plan = {
@@ -153,13 +153,18 @@ def _tensor_parallel_plan(sequence):
         "blocks.*.mlp": PrepareModuleInput(
             input_layouts=between, desired_input_layouts=Replicate()
         ),
-        "blocks.*.mlp.gate": ColwiseParallel(),
         "blocks.*.mlp.up": ColwiseParallel(),
         "blocks.*.mlp.down": RowwiseParallel(output_layouts=between),
         "head.out": ColwiseParallel(input_layouts=between, use_local_output=False),
     }
+    if config.mlp == "swiglu":
+        plan["blocks.*.mlp.gate"] = ColwiseParallel()
     if sequence:
         plan |= {"blocks.*.norm[12]": SequenceParallel(), "head.norm": SequenceParallel()}
+    if sequence and not config.rope_base:
+        plan["embed.positions"] = RowwiseParallel(
+            input_layouts=Replicate(), output_layouts=Shard(0)
+        )
     return plan
 
 
@@ -167,7 +172,7 @@ def fsdp2_and_dtensor(config, layout, tokens):
     """DTensor with `loss_parallel` over tp, and FSDP2 over dp, which reshards under ZeRO-3."""
     model, mesh = _on_meta(config), _mesh(layout)
     if layout.tp > 1:
-        parallelize_module(model, mesh["tp"], _tensor_parallel_plan(layout.sp))
+        parallelize_module(model, mesh["tp"], tensor_parallel_plan(config, layout.sp))
     update = _prepare(model, layout, mesh, tokens.device)
 
     def step():

@@ -1,6 +1,6 @@
 """Tensor, sequence, context and expert parallelism on 2 ranks, beside their peers and limits.
 
-Contenders take turns step by step in one launch, with one thread a rank and no referee. A time is
+Contenders take turns step by step in one launch, with one thread per rank and no referee. A time is
 the median of the slower rank's; memory comes from a second, traced launch.
 """
 
@@ -12,17 +12,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard
-from torch.distributed.tensor.parallel import (
-    ColwiseParallel,
-    PrepareModuleInput,
-    RowwiseParallel,
-    SequenceParallel,
-    loss_parallel,
-    parallelize_module,
-)
+from torch.distributed.tensor.parallel import loss_parallel, parallelize_module
 
 import shardlab
+from benchmarks._torch_peers import tensor_parallel_plan
 from shardlab.model import GPT, Config, MoE, causal_attention
 from shardlab.parallel.context import ring_attention, ulysses_attention
 from shardlab.parallel.expert import apply_expert_parallel
@@ -66,25 +59,10 @@ def ours(apply):
 
 
 def dtensor(sequence):
-    """The plan of torch's tensor-parallel tutorial, with `loss_parallel`."""
-    model, between = GPT(CONFIG), Shard(1) if sequence else Replicate()
-    plan = {
-        "embed.tokens": RowwiseParallel(input_layouts=Replicate(), output_layouts=between),
-        "blocks.*.attention.[qkv]": ColwiseParallel(),
-        "blocks.*.attention.out": RowwiseParallel(output_layouts=between),
-        "blocks.*.mlp.up": ColwiseParallel(),
-        "blocks.*.mlp.down": RowwiseParallel(output_layouts=between),
-        "head.out": ColwiseParallel(input_layouts=between, use_local_output=False),
-    }
-    positions = torch.arange(CONFIG.positions)
-    if sequence:
-        gather = PrepareModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate())
-        plan |= {"blocks.*.attention": gather, "blocks.*.mlp": gather}
-        plan |= {"blocks.*.norm[12]": SequenceParallel(), "head.norm": SequenceParallel()}
-        plan["embed.positions"] = RowwiseParallel(
-            input_layouts=Replicate(), output_layouts=Shard(0)
-        )
-    parallelize_module(model, init_device_mesh("cpu", (RANKS,)), plan)
+    """torchtitan's plan, with `loss_parallel`."""
+    model, positions = GPT(CONFIG), torch.arange(CONFIG.positions)
+    mesh = init_device_mesh("cpu", (RANKS,))
+    parallelize_module(model, mesh, tensor_parallel_plan(CONFIG, sequence))
 
     def backward(tokens, targets):
         with loss_parallel():
@@ -122,7 +100,7 @@ def experts(parallel):
     return step
 
 
-ALONE = "one process ÷ 2"  # both ranks run the whole job at once, so the cores are equally busy
+ALONE = "one device ÷ 2"  # both ranks run the whole job at once, so the cores are equally busy
 CONTESTS = {
     "Tensor": {"DTensor": partial(dtensor, False), "ours": partial(ours, apply_tensor_parallel)},
     "Sequence": {"DTensor": partial(dtensor, True), "ours": partial(ours, apply_sequence_parallel)},
@@ -167,7 +145,7 @@ def peak_bytes(build):
 
 
 def main():
-    print("| Scheme | Contender | Step, ms | Ratio | Peak, MB a rank | Ratio |")
+    print("| Strategy | Implementation | Step, ms | Ratio | Peak, MB per rank | Ratio |")
     print("|---|---|---:|---:|---:|---:|")
     for scheme, contenders in CONTESTS.items():
         rounds = ROUNDS if "DTensor" in contenders else ROUNDS // 2
