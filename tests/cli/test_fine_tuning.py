@@ -179,7 +179,8 @@ def xquad_chats():
 def test_smollm2_is_fine_tuned_as_in_transformers_sampled_and_exported(tmp_path, capsys):
     chats, run = xquad_chats(), tmp_path / "run"
     data = written(tmp_path / "chats.jsonl", [{"messages": chat} for chat in chats])
-    train(f"--model {SMOL} --data {data} --pp 2 --dp 2 --zero 3 --eval-every 20 --steps 3", run)
+    layout = "--pp 2 --dp 2 --zero 3"
+    train(f"--model {SMOL} --data {data} {layout} --warmup 0 --eval-every 20 --steps 3", run)
     held = {(i + 1) * len(chats) // 59 - 1 for i in range(59)}
     kept = [chat for i, chat in enumerate(chats) if i not in held]
     found, expected = metrics(run, "loss"), plain_loop(SMOL, kept, 3, 8, 5e-5)

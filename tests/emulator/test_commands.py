@@ -93,8 +93,9 @@ def test_a_cell_sees_the_notebooks_names_and_can_keep_its_run(capsys):
         shell.run_cell_magic("torchrun", "--emulate h100:8 --cpu", cell)
 
 
-# These read the weights' bits, or every rank's checkpoint. An emulated run has neither.
-NEED_VALUES = ("19_failures", "21_capstone")
+# These read the weights' bits, every rank's checkpoint, or the lengths of sampled rollouts. An
+# emulated run has none of those.
+NEED_VALUES = ("19_failures", "21_capstone", "24_rl")
 
 
 @pytest.mark.slow

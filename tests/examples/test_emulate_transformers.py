@@ -25,7 +25,7 @@ def main(monkeypatch):
         pytest.param("granitemoe", "", ["--recompute"], marks=pytest.mark.slow),
     ],
 )
-def test_it_prints_the_speed_and_a_64th_of_adams_state(kind, file, flags, main, tmp_path, capsys):
+def test_it_prints_the_speed_and_a_shard_of_adams_state(kind, file, flags, main, tmp_path, capsys):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -35,10 +35,12 @@ def test_it_prints_the_speed_and_a_64th_of_adams_state(kind, file, flags, main, 
     said = capsys.readouterr().out
     assert "per GPU (if 64 ranks each have 1,024 different tokens), MFU" in said
     with torch.device("meta"):
-        parameters = AutoModelForCausalLM.from_config(config).num_parameters()
+        params = AutoModelForCausalLM.from_config(config).parameters()
+    # FSDP2 shards dimension 0. So with a stack of 8 experts, 8 ranks hold an eighth each.
+    on_rank_0 = sum(param.chunk(64)[0].numel() for param in params)
     number, unit = re.search(r"optimizer state ([\d.]+) ([MG])B", said).groups()
     state = float(number) * {"M": 1e6, "G": 1e9}[unit]
-    assert state == pytest.approx(8 * parameters / 64, rel=0.01)
+    assert state == pytest.approx(8 * on_rank_0, rel=0.01)
 
 
 @pytest.mark.extended

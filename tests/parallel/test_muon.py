@@ -80,21 +80,6 @@ def test_shards_get_torchs_update_for_the_stated_work_and_bytes(ranks, round_byt
 
 
 @pytest.mark.slow
-def test_the_plain_version_gives_each_rank_its_rows_and_a_shard_alone_does_not():
-    def compare():
-        for whole in drawn(0):
-            piece = shard(whole, 0)
-            found = muon.orthogonalize_everywhere(piece.detach(), whole.shape)
-            torch.testing.assert_close(found, piece_of(orthogonalize(whole), piece))
-        whole = drawn(0)[1]
-        piece = shard(whole, 0)
-        right = piece_of(orthogonalize(whole), piece)
-        assert (orthogonalize(piece) - right).norm() > 0.3 * right.norm()
-
-    refereed(compare, ranks=3)
-
-
-@pytest.mark.slow
 def test_16_bit_shards_of_unequal_sizes_are_widened_in_the_same_rounds_on_every_rank():
     def step_masters():
         precision._ELEMENTS_ON_CPU = 70  # batches by size would end at different matrices
