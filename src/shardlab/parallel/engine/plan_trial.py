@@ -8,10 +8,12 @@ needs no communication and changes nothing.
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.overrides import TorchFunctionMode
 
 from shardlab.errors import InputError
 from shardlab.parallel.engine.plans import Part, unplanned
@@ -94,6 +96,17 @@ def _inputs_of(
     return received
 
 
+class _RefuseEmptyAttention(TorchFunctionMode):
+    """A wrong plan can leave attention no KV heads, which crashes torch 2.11's CPU kernel."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.scaled_dot_product_attention and any(
+            isinstance(arg, Tensor) and not arg.numel() for arg in (*args, *(kwargs or {}).values())
+        ):
+            raise ValueError("attention receives an empty tensor")
+        return func(*args, **(kwargs or {}))
+
+
 def _require_fitting_sizes(columns: list[Part], rows: list[Part]) -> None:
     """The only check that is possible when no example runs."""
     widest = max(row.value.in_features for row in rows)
@@ -122,7 +135,8 @@ def _verify_region(
         _require_fitting_sizes(columns, rows)
         return []
     try:
-        sharded = _inputs_of(rows, run, outputs, full)
+        with _RefuseEmptyAttention():
+            sharded = _inputs_of(rows, run, outputs, full)
     except Exception as error:
         raise InputError(
             f"with this plan, the forward of {type(region).__name__} fails on a rank's shards "
