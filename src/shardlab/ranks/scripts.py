@@ -41,6 +41,17 @@ def require_python(options: argparse.Namespace) -> None:
         raise InputError(f"{options.training_script} is not a file. For a module, add -m.")
 
 
+@contextmanager
+def _standard_streams() -> Iterator[list[int]]:
+    """Yield copies of stdin, stdout and stderr, because the fork server has its own 0, 1 and 2."""
+    copies = [os.dup(stream) for stream in (0, 1, 2)]
+    try:
+        yield copies
+    finally:
+        for copy in copies:
+            os.close(copy)
+
+
 class ScriptRun:
     """One run of a script. `options` come from torchrun's parser, and `notify` prints notices."""
 
@@ -113,8 +124,9 @@ class ScriptRun:
 
     def run(self) -> Run:
         """Raises `RankError` if the script fails or hangs, or a signal ends it."""
-        request, terminal = self._request(), [os.dup(stream) for stream in (0, 1, 2)]
+        request = self._request()
         with (
+            _standard_streams() as terminal,
             closing(ForkServer(pass_fds=terminal)) as fork_server,
             fork_server.run_folder() as folder,
             closing(Listener(request, fork_server, folder, None, self._on_message)) as listener,
