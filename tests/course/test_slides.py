@@ -5,12 +5,14 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
+from matplotlib.text import Text
 from pptx import Presentation
 
 from images.draw.shapes import box, write_text
 from shardlab.errors import InputError
 from slides import legibility
 from slides.build import build, lectures
+from slides.figures import lecture_12, lecture_13
 from slides.figures.drawing import board
 
 each_lecture = pytest.mark.parametrize("lecture", lectures(), ids=lambda lecture: lecture.name)
@@ -89,6 +91,20 @@ def test_the_demo_prints_what_the_slide_shows(lecture, tmp_path):
     assert shown
     for line in shown.splitlines():  # a slide may wrap a long line
         assert " ".join(line.split()) in " ".join(printed.split())
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("draw", [lecture_12.plan_memory, lecture_12.plan_time, lecture_13.tuning])
+def test_a_predicted_figure_has_the_numbers_that_its_alt_text_quotes(draw):
+    (lecture,) = lectures([draw.__module__[-2:]])
+    for step, figure in enumerate(draw(), 1):
+        (alt_text,) = re.findall(rf"!\[(.*)\]\(figures/{draw.__name__}-{step}.png", lecture.text)
+        labels = " ".join(text.get_text() for text in figure.findobj(Text))
+        quoted, drawn = (
+            set(re.findall(r"[\d.]+ (?:GB|ms|s\b|s(?=econds))", text))
+            for text in (alt_text, labels)
+        )
+        assert quoted and quoted <= drawn
 
 
 @pytest.mark.parametrize(

@@ -239,7 +239,9 @@ def test_expert_parallelism_matches_even_when_an_expert_gets_no_token():
 def test_muon_orthogonalizes_the_full_matrix_and_not_each_shard():
     def orthogonalized():
         matrix = random(0, 6, 10)
-        assert_close(orthogonalize_everywhere(local(matrix)), expected := local(orthogonalize(matrix)))
+        assert_close(
+            orthogonalize_everywhere(local(matrix)), expected := local(orthogonalize(matrix))
+        )
         assert (orthogonalize(local(matrix)) - expected).norm() > 0.3 * expected.norm()
 
     refereed(orthogonalized, ranks=RANKS)
