@@ -189,7 +189,7 @@ def test_smollm2_is_fine_tuned_as_in_transformers_sampled_and_exported(tmp_path,
     print(f"losses {found}, in transformers {expected}; held out {evaluations(run)}")
     assert found == pytest.approx(expected, rel=1e-4)
     assert evaluations(run)[-1] < evaluations(run)[0] - 0.2
-    assert main(["export", str(run), str(tmp_path / "mine")]) == 0
+    assert main(["export", str(run), str(tmp_path / "mine"), "--precision=fp32"]) == 0
     assert_exported(run, tmp_path / "mine", chats[0])
     templates = {
         transformers.AutoTokenizer.from_pretrained(at).chat_template
