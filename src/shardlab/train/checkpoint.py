@@ -6,13 +6,16 @@ that the rank now holds. We write to a temporary directory and then rename it, s
 exists is complete.
 """
 
+import copyreg
 import json
 import os
 import shutil
+import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from traceback import FrameSummary
 from typing import Any
 
 import torch
@@ -33,6 +36,11 @@ FORMAT = 1
 # What each optimizer keeps for a parameter: torch's name for it, and the prefix of its key.
 _ADAM = {"exp_avg": "adam.exp_avg", "exp_avg_sq": "adam.exp_avg_sq"}
 _MUON = {"momentum_buffer": "muon.momentum"}
+
+if sys.version_info >= (3, 13):
+    # When a rank cannot read or write, torch pickles its traceback for the other ranks. From Python
+    # 3.13, a frame holds a code object. torch 2.11 fails to pickle that, which hides the cause.
+    copyreg.pickle(FrameSummary, lambda f: (FrameSummary, (f.filename, f.lineno, f.name)))
 
 
 @dataclass(frozen=True)
