@@ -346,6 +346,7 @@ def test_a_hub_whose_port_is_taken_says_so_and_stops(tmp_path):
 
 
 @needs_slurm
+@needs("sudo")
 def test_the_manuals_slurm_recipe_starts_a_students_server():
     recipe = re.findall(r"```python\n(import batchspawner.*?)```", HUB_PAGE.read_text(), re.DOTALL)[
         0
