@@ -9,12 +9,9 @@ import pickle
 import re
 import sys
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
+from benchmarks._process import measure
 from shardlab.trace.diagnosis import name_ranks
 
 ENTRIES, TP, STALLED = 2000, 8, 13
@@ -76,22 +73,9 @@ def write_dumps(folder, ranks):
         (folder / f"trace_{rank}").write_bytes(data)
 
 
-def measure(*arguments):
-    """The output of a Python command, its seconds, and the most bytes that its processes held."""
-    start, peak = time.perf_counter(), 0
-    with tempfile.TemporaryFile("w+") as output:
-        process = psutil.Popen([sys.executable, *arguments], stdout=output, stderr=output)
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(each.memory_full_info().pss for each in family))
-            time.sleep(0.5)
-        output.seek(0)
-        return output.read(), time.perf_counter() - start, peak
-
-
 def ours(folder):
-    text, seconds, peak = measure("-m", "shardlab", "diagnose", str(folder), "--json")
+    command = [sys.executable, "-m", "shardlab", "diagnose", str(folder), "--json"]
+    text, _, seconds, peak = measure(command)
     culprits = json.loads(text.splitlines()[-1])["culprits"]
     return f"{seconds:.0f} s, {peak / 1e9:.2f} GB | {name_ranks(culprits) if culprits else 'none'}"
 
@@ -99,7 +83,7 @@ def ours(folder):
 def torchs(folder):
     prefix = re.sub(r"\d+$", "", next(folder.glob("*_0")).name)
     tool = "torch.distributed.flight_recorder.fr_trace"
-    text, seconds, peak = measure("-m", tool, str(folder), "--prefix", prefix)
+    text, _, seconds, peak = measure([sys.executable, "-m", tool, str(folder), "--prefix", prefix])
     lists = re.findall(r"missing ranks: \{([\d, ]+)\}|Culprit rank (\d+)", text)
     named = {int(rank) for rank in re.findall(r"\d+", str(lists))}
     said = name_ranks(named) if named else "fails" if "Traceback" in text else "none"

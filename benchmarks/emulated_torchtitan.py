@@ -3,6 +3,7 @@
 `python -m benchmarks.emulated_torchtitan` needs the `frameworks` extra, and no network.
 """
 
+import importlib.util
 import json
 import tempfile
 from itertools import product
@@ -56,6 +57,9 @@ def emulate_torchtitan(cluster: Cluster, flags: str = FLAGS):
 
 def main():
     """The runs' H100s were limited to 500 W. Emulate with and without the planner's fit of that."""
+    if importlib.util.find_spec("torchtitan") is None:
+        print("torchtitan is not installed, and is left out: run `make .venv/frameworks`.")
+        return
     rows = [["GPUs", "TFLOP/s", "step", "published", "error", "live GiB", "reserved", "error"]]
     for (gpus, speed, reserved), fit in product(RUNS, [Fitted(limited_peak=1), Fitted()]):
         run = emulate_torchtitan(limited_h100s(gpus, fit))

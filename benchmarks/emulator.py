@@ -3,14 +3,12 @@
 import statistics
 import subprocess
 import sys
-import time
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-import psutil
 import torch
 
+from benchmarks._process import measure
 from shardlab.emulator import emulate, training
 from shardlab.model import gpt
 from shardlab.parallel.precision import DTYPES
@@ -24,20 +22,6 @@ LAYOUTS = [
     "--batch 1024 --pp 8 --zero 1 --microbatches 64",
     "--batch 1024 --zero 3 --microbatches 8",
 ]
-
-
-def whole_command(flags):
-    """Its seconds, and the most bytes that all its processes held, counting shared pages once."""
-    start, peak = time.perf_counter(), 0
-    command = [sys.executable, "-m", "shardlab", *f"{LLAMA} {flags}".split()]
-    process = psutil.Popen(command, stdout=subprocess.DEVNULL)
-    while process.poll() is None:
-        with suppress(psutil.Error):
-            family = [process, *process.children(recursive=True)]
-            peak = max(peak, sum(each.memory_full_info().pss for each in family))
-        time.sleep(0.5)
-    assert process.returncode == 0
-    return time.perf_counter() - start, peak
 
 
 def cell_seconds(lesson):
@@ -78,8 +62,9 @@ def error(run):
 def main():
     print("| Measure | Result | Target |\n|---|---:|---:|")
     for flags in LAYOUTS:
-        seconds, peak = whole_command(flags)
-        cost = f"{seconds:.0f} s, {peak / 1e9:.1f} GB"
+        run = measure([sys.executable, "-m", "shardlab", *f"{LLAMA} {flags}".split()])
+        assert run.status == 0, run.output
+        cost = f"{run.seconds:.0f} s, {run.peak_bytes / 1e9:.1f} GB"
         print(f"| Llama 3 70B on 1,024 H100s, `{flags}` | {cost} | 60 s, 4 GB |", flush=True)
     for lesson in LESSONS:
         print(
