@@ -10,12 +10,19 @@ struct Call {
   const void *source;
   void *target;
   size_t count;
-  int dtype, op, peer;
+  int dtype, op, peer, in_group;
 };
 
 ncclResult_t (*standin_nccl)(struct Call *);
 
-#define CALL(...) standin_nccl(&(struct Call){__VA_ARGS__})
+static __thread int group_depth, group_has_calls;
+
+static ncclResult_t hand_over(struct Call *call) {
+  call->in_group = group_has_calls = group_depth > 0;
+  return standin_nccl(call);
+}
+
+#define CALL(...) hand_over(&(struct Call){__VA_ARGS__})
 #define TYPED size_t count, ncclDataType_t dtype
 #define ON ncclComm_t comm, cudaStream_t stream
 
@@ -49,8 +56,16 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error) {
   return *error = ncclSuccess;
 }
 
-ncclResult_t ncclGroupStart(void) { return CALL("group_start"); }
-ncclResult_t ncclGroupEnd(void) { return CALL("group_end"); }
+// An empty group must not reach Python. torch opens one on a new thread to abort a process group
+// that was never destroyed, and that thread would block forever if Python is already exiting.
+ncclResult_t ncclGroupStart(void) {
+  group_depth++;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd(void) {
+  return --group_depth == 0 && group_has_calls ? CALL("group_end") : ncclSuccess;
+}
 
 ncclResult_t ncclSend(const void *source, TYPED, int peer, ON) {
   return CALL("send", comm, source, NULL, count, dtype, .peer = peer);

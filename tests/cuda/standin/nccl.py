@@ -34,7 +34,7 @@ class Call(ctypes.Structure):
         ("kind", ctypes.c_char_p),
         *((name, ctypes.c_void_p) for name in ("comm", "source", "target")),
         ("count", ctypes.c_size_t),
-        *((name, ctypes.c_int) for name in ("dtype", "op", "peer")),
+        *((name, ctypes.c_int) for name in ("dtype", "op", "peer", "in_group")),
     ]
 
 
@@ -140,8 +140,6 @@ def _transfer(call, comm):
 
 
 class Group(threading.local):
-    depth = 0
-
     def __init__(self):
         self.calls = []
 
@@ -159,13 +157,11 @@ def _answer(call):
     kind, comm = call.kind.decode(), communicators.get(call.comm)
     if kind in ("size", "rank"):
         ctypes.c_int.from_address(call.target).value = getattr(comm, kind)
-    elif kind in ("group_start", "group_end"):
-        group.depth += 1 if kind == "group_start" else -1
     elif kind == "init":
         group.calls.append(_init(call))
-    else:
+    elif kind != "group_end":
         group.calls.append((_split if kind == "split" else _transfer)(call, comm))
-    if not group.depth:
+    if not call.in_group:
         group.finish()
 
 
