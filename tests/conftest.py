@@ -21,6 +21,8 @@ def pytest_ignore_collect(collection_path, config):
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects the tests
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.path.is_relative_to(ROOT / "tests" / "gpu"):
+            item.add_marker(pytest.mark.gpu)
         quick = item.get_closest_marker("quick_cases")
         if quick and item.callspec.id not in quick.args:
             item.add_marker(pytest.mark.extended)

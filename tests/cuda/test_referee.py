@@ -9,9 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.nn.parallel import DistributedDataParallel as DDP
 
-from shardlab import RankError, init, launch
+from shardlab import init, launch
 from shardlab.trace.referee import Referee
 from tests.support import shardlab_run
 
@@ -20,48 +19,6 @@ SCRIPTS = Path(__file__).parents[1] / "reports" / "scripts"
 
 def ones(size=4):
     return torch.ones(size, device=init())
-
-
-def both_send():
-    dist.send(ones(), 1 - dist.get_rank())
-
-
-def isend_then_irecv():
-    peer = 1 - dist.get_rank()
-    for handle in [dist.isend(ones(), peer), dist.irecv(ones(), peer)]:
-        handle.wait()
-
-
-def skipped():
-    dist.get_rank() or dist.all_reduce(ones())
-
-
-def an_extra_backward():
-    model = DDP(nn.Linear(4, 1, device=init()))
-    for _ in range(2 + dist.get_rank()):
-        model(ones()).backward()  # on autograd's thread
-
-
-def crossed_groups():
-    groups = [dist.new_group(), dist.new_group()]
-    dist.all_reduce(ones(), group=groups[dist.get_rank()])
-
-
-@pytest.mark.parametrize(
-    ("program", "says"),
-    [
-        (both_send, "Deadlock: ranks 0 → 1 → 0 each wait for the next to receive.*dist.send"),
-        (isend_then_irecv, "Deadlock.*dist.isend"),
-        (skipped, "rank 1 skipped it"),
-        (lambda: dist.all_reduce(ones(1 + dist.get_rank())), "The sizes differ"),
-        (an_extra_backward, "on autograd's thread.*DDP's all-reduce of a bucket"),
-        (crossed_groups, "Deadlock.*the same order"),
-    ],
-)
-def test_a_hang_on_nccl_is_explained(program, says, usable):
-    usable(2)
-    with pytest.raises(RankError, match="(?s)" + says):
-        launch(program, ranks=2, backend="nccl", timeout=120)
 
 
 @pytest.mark.parametrize("script", ["cuda_ddp", "cuda_fsdp", "cuda_by_hand"])

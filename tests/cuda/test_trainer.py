@@ -16,20 +16,7 @@ from shardlab.parallel.precision import DTYPES
 from shardlab.ranks.devices import DeviceRequest
 from shardlab.train import Layout, Trainer
 from tests.cuda import standin
-
-COMBINED = {
-    "all that 8 ranks can do": (numerics.DENSE, Layout(pp=2, cp=2, tp=2, sp=True, zero=2)),
-    "experts in a pipeline": (numerics.EXPERTS, Layout(pp=2, dp=2, ep=2, zero=1, schedule="zb1p")),
-    "recomputed under ZeRO-3": (
-        numerics.DENSE,
-        Layout(dp=2, zero=3, microbatches=2, recompute=True),
-    ),
-}
-
-
-def error_of(case, dtype):
-    config, layout = case
-    return numerics.strategy_error(config, layout, dtype, numerics.baseline(config))
+from tests.gpu.cases import COMBINED, error_of
 
 
 def on_nccl(ranks, work):

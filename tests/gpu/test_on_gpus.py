@@ -1,4 +1,4 @@
-"""What needs a GPU. One is enough, since ranks share it. `make test-cuda` runs these too."""
+"""The strategies, their results and their traces, on NCCL."""
 
 import pytest
 import torch
@@ -7,20 +7,8 @@ import torch.distributed as dist
 import shardlab
 from shardlab.doctor import numerics, timeline
 from shardlab.parallel.paced import paced_step
-from shardlab.ranks.devices import gpus
 from shardlab.schedule import Costs, generate
-
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def a_gpu():
-    if not gpus():
-        pytest.skip("needs a GPU")
-
-
-def on_nccl(fn, *args, ranks=2):
-    return shardlab.launch(fn, *args, ranks=ranks, backend="nccl", share_gpu=True)
+from tests.gpu import on_nccl
 
 
 @pytest.mark.parametrize("name", numerics.CASES)

@@ -11,8 +11,9 @@ import nbformat
 import pytest
 
 from shardlab.train import checkpoint
-from tests.cli.test_nodes import SAVES, STALLS, culprits, dump_folder
+from tests.cli.test_nodes import SAVES, STALLS
 from tests.cli.test_stopping import has_trained
+from tests.nodes import culprits, dump_folder
 from tests.support import ROOT
 from tests.system import ENVIRONMENT, kill_with_descendants, needs, running, wait_for
 from tests.system.slurm import cluster, needs_slurm

@@ -24,8 +24,9 @@ def sizes(on_gpu: bool) -> tuple[int, int, int]:
     return (4, 1024, 7) if on_gpu else (1, 128, 11)
 
 
-def _plain_loop(device: torch.device, dtype: torch.dtype) -> Step:
-    model = GPT(GPT2).to(device)
+def plain_loop(model: GPT, dtype: torch.dtype) -> Step:
+    """Return a step with autocast, gradient clipping and fused AdamW, on the model's device."""
+    device = next(model.parameters()).device
     optimizer = torch.optim.AdamW(model.parameters(), LR, fused=True)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
 
@@ -47,7 +48,7 @@ def contenders(device: torch.device, dtype: torch.dtype) -> list[Step]:
     """Return two step functions: the trainer's, and the plain loop's."""
     batch, seq, _ = sizes(device.type == "cuda")
     trainer = Trainer(GPT2, Layout(), device, batch=batch, seq=seq, dtype=dtype, clip=1.0)
-    return [partial(trainer.step, lr=LR), _plain_loop(device, dtype)]
+    return [partial(trainer.step, lr=LR), plain_loop(GPT(GPT2).to(device), dtype)]
 
 
 def step_times(dtype: torch.dtype) -> list[float]:
