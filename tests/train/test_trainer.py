@@ -6,6 +6,7 @@ from itertools import combinations
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import shardlab
 from shardlab.errors import InputError
@@ -15,6 +16,7 @@ from shardlab.parallel.shards import piece_of
 from shardlab.schedule import GENERATORS
 from shardlab.trace import live_bytes, span
 from shardlab.train import Layout, Trainer
+from shardlab.train.layout import Mesh
 from tests.architectures import LLAMA, Stranger
 from tests.support import refereed
 
@@ -247,3 +249,11 @@ def test_an_overflow_costs_no_batch():
 def test_a_layout_that_does_not_fit_is_refused_with_what_would(options, says):
     with pytest.raises(InputError, match=says):
         Layout(**options).fit(PRESETS["tiny"], 8, 64)
+
+
+def test_the_axes_of_size_one_share_a_group_because_each_takes_gpu_memory():
+    def group_sizes():
+        groups = {group for group in vars(Mesh.of(Layout(tp=2), CPU)).values() if group}
+        return sorted(map(dist.get_world_size, groups))
+
+    assert refereed(group_sizes, ranks=2).results == [[1, 2]] * 2

@@ -145,7 +145,11 @@ class Mesh:
                 f"pp × dp × cp × tp is {layout.ranks}, but {dist.get_world_size()} ranks started"
             )
         pp, dp, cp, tp, ep = layout.pp, layout.dp, layout.cp, layout.tp, layout.ep
-        mesh = init_device_mesh(device.type, (pp, dp, cp, tp), mesh_dim_names=_AXES)
+        # Every NCCL group takes GPU memory, even a group of one rank. So one such group serves
+        # for all the axes of size 1.
+        sizes = {axis: size for axis, size in zip(_AXES, (pp, dp, cp, tp)) if size > 1}
+        mesh = init_device_mesh(device.type, (*sizes.values(), 1), mesh_dim_names=(*sizes, "alone"))
+        alone = mesh.get_group("alone")
         grid = mesh.mesh.view(pp, dp // ep, ep, cp, tp)
         axes = ("pp", "dp_outer", "ep", "cp", "tp")  # dp is dp_outer × ep
 
@@ -155,8 +159,13 @@ class Mesh:
             rows = grid.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims))
             return rows.flatten(0, -2)
 
+        def own_group(rows: torch.Tensor) -> ProcessGroup:
+            if rows.size(1) == 1:
+                return alone
+            return dist.new_subgroups_by_enumeration(rows.tolist())[0]
+
         def across(*varying: str) -> ProcessGroup:
-            return _own_group(rank_sets(*varying))
+            return own_group(rank_sets(*varying))
 
         def split(*varying: str) -> tuple[ProcessGroup, ProcessGroup] | None:
             if layout.shard_size is None:
@@ -164,9 +173,9 @@ class Mesh:
             rows = rank_sets(*varying)
             size = math.gcd(layout.shard_size, rows.size(1))  # an expert has fewer replicas
             blocks = rows.unflatten(1, (-1, size))  # consecutive ranks shard a replica
-            return _own_group(blocks.flatten(0, 1)), _own_group(blocks.mT.flatten(0, 1))
+            return own_group(blocks.flatten(0, 1)), own_group(blocks.mT.flatten(0, 1))
 
-        own = {name: mesh.get_group(name) for name in _AXES}
+        own = {axis: mesh.get_group(axis) if axis in sizes else alone for axis in _AXES}
         return cls(
             **own,
             ep=across("ep"),
@@ -175,7 +184,3 @@ class Mesh:
             hybrid=split("dp_outer", "ep", "cp"),
             expert_hybrid=split("dp_outer", "cp"),
         )
-
-
-def _own_group(rows: torch.Tensor) -> ProcessGroup:
-    return dist.new_subgroups_by_enumeration(rows.tolist())[0]
