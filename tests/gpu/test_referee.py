@@ -1,6 +1,7 @@
 """The referee's diagnoses on NCCL, and scripts that were written for GPUs."""
 
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -12,19 +13,31 @@ from shardlab import RankError, init
 from tests.gpu import on_nccl
 from tests.support import ROOT, shardlab_run
 
+LARGE = 2**24  # elements; NCCL buffers a small message, so that its send finishes
+
 
 def ones(size=4):
     return torch.ones(size, device=init())
 
 
 def both_send():
-    dist.send(ones(), 1 - dist.get_rank())
+    dist.send(ones(LARGE), 1 - dist.get_rank())
+    torch.cuda.synchronize()
 
 
 def isend_then_irecv():
-    peer = 1 - dist.get_rank()
-    for handle in [dist.isend(ones(), peer), dist.irecv(ones(), peer)]:
+    peer, outgoing, incoming = 1 - dist.get_rank(), ones(LARGE), ones(LARGE)
+    for handle in [dist.isend(outgoing, peer), dist.irecv(incoming, peer)]:
         handle.wait()
+    torch.cuda.synchronize()
+
+
+def once_connected(program):
+    """NCCL connects two ranks at their first message, and fails there in another way."""
+    calls = [dist.send, dist.recv]
+    for call in calls[::-1] if dist.get_rank() else calls:
+        call(ones(), 1 - dist.get_rank())
+    program()
 
 
 def skipped():
@@ -45,8 +58,10 @@ def crossed_groups():
 @pytest.mark.parametrize(
     ("program", "says"),
     [
-        (both_send, "Deadlock: ranks 0 → 1 → 0 each wait for the next to receive.*dist.send"),
-        (isend_then_irecv, "Deadlock.*dist.isend"),
+        (both_send, "(Deadlock|cannot finish).*dist.send"),
+        (isend_then_irecv, "(Deadlock|cannot finish).*dist.isend"),
+        (partial(once_connected, both_send), "Deadlock: ranks 0 → 1 → 0 each wait.*dist.send"),
+        (partial(once_connected, isend_then_irecv), "(Deadlock|cannot finish).*dist.isend"),
         (skipped, "rank 1 skipped it"),
         (lambda: dist.all_reduce(ones(1 + dist.get_rank())), "The sizes differ"),
         (an_extra_backward, "on autograd's thread.*DDP's all-reduce of a bucket"),
@@ -54,8 +69,9 @@ def crossed_groups():
     ],
 )
 def test_a_hang_on_nccl_is_explained(program, says):
-    with pytest.raises(RankError, match="(?s)" + says):
+    with pytest.raises(RankError, match="(?s)" + says) as hang:
         on_nccl(program)
+    print(hang.value)
 
 
 def test_a_slow_rank_is_not_a_deadlock():

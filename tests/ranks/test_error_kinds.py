@@ -97,3 +97,18 @@ def test_a_run_and_its_error_say_whether_the_referee_watched_it_to_the_end():
 
 def test_a_function_that_makes_its_own_group_is_pointed_to_shardlab_run():
     assert "use `shardlab run`" in str(failure_of(lambda: dist.init_process_group("gloo"), ranks=1))
+
+
+@pytest.mark.parametrize(("both_send", "kind"), [(True, "hang"), (False, "exception")])
+def test_nccls_error_is_blamed_on_the_order_of_calls_only_if_they_block_each_other(both_send, kind):
+    def work():
+        rank, x = dist.get_rank(), torch.ones(1)
+        handle = dist.isend(x, 1 - rank) if both_send or rank == 0 else None
+        # As NCCL 2.28 does if both ranks send before they have connected.
+        time.sleep(30 if rank else 1)
+        raise dist.DistBackendError("NCCL error\nncclSocketInit: connecting to address")
+        handle.wait()
+
+    error = failure_of(work)
+    assert error.kind == kind and "ncclSocketInit" in str(error)
+    assert ("batch_isend_irecv" in str(error)) == both_send

@@ -30,6 +30,11 @@ def with_frames(text: str, frames: Sequence[Line]) -> str:
     return "\n".join([text, *rows])
 
 
+def failed_in_a_cycle(cycle: str, ranks: Iterable[int], error: str) -> str:
+    cause = error.strip().splitlines()[-1]
+    return f"{cycle}\nOn {name_ranks(ranks)}, NCCL raised an error instead of hanging: {cause}"
+
+
 def is_a_lost_peer(text: str) -> bool:
     """Recognize gloo's error for a closed connection by its text, since it has no class."""
     return bool(re.search(r"gloo.*(Connection (closed|reset) by peer|Broken pipe)", text, re.S))

@@ -7,6 +7,8 @@ from shardlab.ranks.listener import Listener
 from shardlab.ranks.outcome import ErrorKind, Raised, RankError
 from shardlab.trace import diagnosis
 
+_BACKEND_ERROR = "torch.distributed.DistBackendError"
+
 
 def find_root_cause(listener: Listener, deadlock_note: str) -> RankError:
     """In order of priority: a wrong call, a crash, an exception, a hang, a lost connection."""
@@ -34,6 +36,11 @@ def find_root_cause(listener: Listener, deadlock_note: str) -> RankError:
         return rank_error(listener, "crash", "A rank failed.")
     raised = errors[0]
     with_same_error = [rank.number for rank in ranks if rank.error == raised]
+    # If two ranks both send, and have not connected yet, NCCL does not hang. Each rank misreads the
+    # other's request to connect, and NCCL reports an internal error.
+    if raised.type == _BACKEND_ERROR and (cycle := referee.unsafe_order()):
+        text = error_messages.failed_in_a_cycle(cycle, with_same_error, raised.text)
+        return rank_error(listener, "hang", text)
     text = error_messages.exception(with_same_error, raised.text, raised.frames)
     if error_messages.is_a_time_out(raised.text):
         text += f"\nThe ranks were here:\n{listener.locate_ranks()}"

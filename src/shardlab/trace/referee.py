@@ -224,11 +224,15 @@ class Referee:
             return None
         matching, stuck = self.matching, self.matching.stuck()
         if not stuck:
-            return self._replay.hang_now() if self._gpus_have_stopped() else None
+            return self.unsafe_order() if self._gpus_have_stopped() else None
         for call in diagnosis.wait_cycle(matching, stuck):
             if call.on_nccl and not _has_lasted(matching.wait_of(call.rank), NCCL_HANG_SECONDS):
                 return None
         return diagnosis.deadlock(matching, set(self._groups))
+
+    def unsafe_order(self) -> str | None:
+        """Describe unfinished calls that block each other under NCCL's rules, if there are any."""
+        return self._replay.hang_now() if self.is_checking else None
 
     def _gpus_have_stopped(self) -> bool:
         """Return whether two or more GPUs are stuck in calls that are already matched."""
