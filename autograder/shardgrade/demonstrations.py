@@ -11,13 +11,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from IPython import get_ipython
-
 from shardgrade import markup
 from shardgrade.submission import resembles
 from shardlab.notebook import kernel, lessons
 from shardlab.notebook.statements import Statement, valid_statements
-from shardlab.ranks.packing import PACKING_ERRORS, instructions, pickled_functions, top_level_name
+from shardlab.ranks.packing import (
+    PACKING_ERRORS,
+    current_shell,
+    instructions,
+    pickled_functions,
+    top_level_name,
+)
 
 
 class Variable(NamedTuple):
@@ -92,7 +96,7 @@ class InKernel:
         given = {*lessons.given_cells(saved), *(cell["id"] for cell in cells)}
         cells = [cell for cell in saved["cells"] if cell.get("id") in given] + cells
         self._demonstrations = _demonstrations(cells)
-        shell = get_ipython()
+        shell = current_shell()
         self._history = list(shell.history_manager.input_hist_raw) if shell else []
         own = (markup.source(c) for c in cells if markup.is_setup(c) or markup.is_answer(c))
         defined = {name for source in own for s in valid_statements(source) for name in s.binds}

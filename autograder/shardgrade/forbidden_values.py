@@ -11,12 +11,10 @@ from contextlib import suppress
 from functools import reduce
 from typing import Any
 
-from IPython import get_ipython
-
 from shardgrade.criteria import Check
 from shardgrade.forbidden import CHECKS, within
 from shardlab.notebook.statements import valid_statements
-from shardlab.ranks.packing import instructions, pickled_functions
+from shardlab.ranks.packing import current_shell, instructions, pickled_functions
 
 
 def _called(statement: ast.stmt, scope: dict[str, Any]) -> Iterator[str]:
@@ -31,7 +29,7 @@ def _called(statement: ast.stmt, scope: dict[str, Any]) -> Iterator[str]:
 
 def forbidden_source(answer: Any, exercise: Check) -> str | None:
     """Name the forbidden function, if any, that computed a global variable of the answer."""
-    shell = get_ipython()
+    shell = current_shell()
     history = shell.history_manager.input_hist_parsed if shell else []
     for function in pickled_functions(answer):
         scope, steps = function.__globals__, instructions(function.__code__)

@@ -4,4 +4,4 @@ import shardlab
 
 
 def on_nccl(fn, *args, ranks=2):
-    return shardlab.launch(fn, *args, ranks=ranks, backend="nccl", share_gpu=True)
+    return shardlab.launch(fn, *args, ranks=ranks, backend="nccl", share_gpu=True, timeout=120)

@@ -12,11 +12,12 @@ from tests.gpu import on_nccl
 
 
 @pytest.mark.parametrize("name", numerics.CASES)
-def test_a_strategy_matches_one_process_on_nccl(name):
+def test_a_strategy_matches_one_process_on_nccl(name, capsys):
     config, layout = numerics.CASES[name]
     arguments = config, layout, torch.float32, numerics.baseline(config)
     run = on_nccl(numerics.strategy_error, *arguments, ranks=layout.ranks)
     assert max(run.results) <= numerics.tolerance(torch.float32) and run.warnings == []
+    assert "Warning" not in capsys.readouterr().out
 
 
 def test_results_come_back_on_the_cpu_wherever_they_are_held():

@@ -63,6 +63,7 @@ def test_the_commands_fine_tune_and_sample_as_on_the_cpu(tmp_path):
         status = main(["sample", str(tmp_path / "run"), "--prompt=1?", "--length=3"])
         return status, torch.cuda.max_memory_allocated() > before
 
+    pytest.importorskip("bs4")
     data = tmp_path / "chats.jsonl"
     data.write_text("".join(f'{{"prompt": "{n}?", "completion": "no"}}\n' for n in range(9)))
     on_gpus = curve("run", "--dp=2", "--zero=3", "--share-gpu")

@@ -10,6 +10,7 @@ from tests.support import needs_torchscript
 CELL = """\
 import functools, torch
 from torch.autograd.function import once_differentiable
+from torch.nn.attention import SDPBackend
 
 class Double(torch.autograd.Function):
     @staticmethod
@@ -39,6 +40,9 @@ def fibonacci(n):
 def cached(x):
     return 2 * x * fibonacci(80) / fibonacci(80)
 
+def with_a_renamed_enum(x, backend=SDPBackend.MATH):
+    return 2 * x * (backend == SDPBackend.MATH)
+
 @torch.no_grad()
 def recursive(x, again=True):
     return recursive(2 * x, False) if again else x
@@ -55,7 +59,14 @@ def cell():
 @pytest.mark.parametrize("referee", [True, False])
 @pytest.mark.parametrize(
     "name",
-    ["once", "compiled", pytest.param("scripted", marks=needs_torchscript), "cached", "recursive"],
+    [
+        "once",
+        "compiled",
+        pytest.param("scripted", marks=needs_torchscript),
+        "cached",
+        "recursive",
+        "with_a_renamed_enum",
+    ],
 )
 def test_it_runs_on_a_rank(cell, name, referee):
     one = cell["torch"].ones(())

@@ -250,7 +250,7 @@ class _Search:
         is_only_cause = len(needed) == 1 and not (others or hang.culprits or hang.suspects)
         text = f"There is no dump of {name_ranks(needed)}. "
         text += (
-            "Its process or its node died."
+            "Its process or its node has died, or is frozen."
             if is_only_cause
             else "It may have died, or only waited."
         )

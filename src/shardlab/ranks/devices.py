@@ -5,6 +5,7 @@ import json
 import os
 import socket
 import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -200,6 +201,9 @@ def join(device_request: DeviceRequest) -> torch.device:
     # With `device_id`, a plain send waits its turn behind a group's other calls, and torch warns of
     # that on every rank. One queue is the rule that the course teaches and the referee checks.
     os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "0")
+    # torch warns of this if a rank's first backward pass begins with a matmul, as in a pipeline.
+    # It then sets the context on autograd's thread itself, so the user has nothing to fix.
+    warnings.filterwarnings("ignore", "Attempting to run cuBLAS, but there was no current CUDA")
     torch.cuda.set_device(device)
     dist.init_process_group("nccl", device_id=device, **options)
     # torch 2.11 knows the ranks of a process's first default group only, and crashes when a

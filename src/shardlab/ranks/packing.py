@@ -32,6 +32,8 @@ class _Pickler(cloudpickle.Pickler):
             return marshal.loads, (marshal.dumps(obj),)
         if isinstance(obj, ModuleType) and type(obj) is not ModuleType:  # torch's `config` modules
             return import_module, (obj.__name__,)
+        if isinstance(obj, type) and _was_renamed(obj):
+            return getattr, (sys.modules[obj.__module__], obj.__name__)
         if wrapper := decorators.reduce(obj):
             return wrapper
         reduced = super().reducer_override(obj)
@@ -40,16 +42,28 @@ class _Pickler(cloudpickle.Pickler):
         return reduced
 
 
+def _was_renamed(cls: type) -> bool:
+    """Whether its module has it under another name than pickle looks for, as with `SDPBackend`."""
+    if cls.__name__ == cls.__qualname__ or cls.__module__ == "__main__":
+        return False
+    return getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls
+
+
 def register_cell(file: str, name: str, source: str) -> None:
     """Register a cell's source, so that diagnoses can quote it and call it `name`."""
     CELL_NAMES[file] = name
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
 
 
+def current_shell() -> Any:
+    """Return the IPython shell that runs this code, or None. IPython need not be installed."""
+    ipython = sys.modules.get("IPython")
+    return ipython.get_ipython() if ipython else None
+
+
 def cell_name(file: str) -> str | None:
     """The cell's name, such as "cell 7", if a cell was compiled under that file name."""
-    ipython = sys.modules.get("IPython")
-    shell = ipython.get_ipython() if ipython else None
+    shell = current_shell()
     if file in CELL_NAMES or not shell:
         return CELL_NAMES.get(file)
     if hasattr(shell.compile, "format_code_name"):
