@@ -32,6 +32,15 @@ def test_results_come_back_on_the_cpu_wherever_they_are_held():
         assert result["layer"].weight.is_cpu and result["layer"].weight.requires_grad
 
 
+def test_the_emulator_does_not_complain_of_the_real_gpu(capsys):
+    def work():
+        dist.init_device_mesh("cuda", (2,))
+        torch.ones(4, device="cuda", requires_grad=True).sum().backward()
+
+    assert shardlab.emulate(work, cluster="h100:2").seconds > 0
+    assert capsys.readouterr().out == ""
+
+
 def test_a_trace_has_ends_waits_and_arrows():
     assert timeline.find_problem(on_nccl(timeline.program).trace) == ""
 

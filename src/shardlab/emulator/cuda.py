@@ -5,6 +5,7 @@ torch itself sees the device's real name and no CUDA, since it would go on to ca
 
 import sys
 import time
+import warnings
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -65,6 +66,9 @@ def _answers(recorder: ProgramRecorder) -> Answers:
 
 def install(operators: EmulationMode) -> None:
     recorder = operators.recorder
+    # torch still asks the real driver for GPUs. On a machine that has one, the driver fails to
+    # start, because this process cannot write files.
+    warnings.filterwarnings("ignore", "CUDA initialization: ")
     answers = _answers(recorder)
     _add_device(operators, answers)
     cuda_answers = {}
