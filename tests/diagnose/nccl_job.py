@@ -100,7 +100,7 @@ def dump(rank, program, done, issued, groups, only_active=False, buffer=2000):
                     "state": "completed" if is_done and has_events else "scheduled",
                     "retired": has_events and index <= done,  # also the call that timed out
                     "timeout_ms": 600_000,
-                    "is_p2p": is_p2p,
+                    "is_p2p": name in names,  # torch 2.11 does not set it for the end of a batch
                     "frames": [{"name": "step", "filename": "/job/train.py", "line": 40 + is_p2p}],
                 }
             )

@@ -161,3 +161,16 @@ def test_dumps_that_contradict_each_other_still_get_an_answer():
             mixed = {rank: data | {"pg_config": {}} for rank, data in mixed.items()}
         found = explain(mixed)
         assert str(found) and (found.culprits or found.suspects or not found.waiting)
+
+
+@pytest.mark.parametrize("options", [{}, {"only_active": True}, {"buffer": 5}], ids=str)
+@pytest.mark.parametrize("stop", range(4, 12))
+def test_the_end_of_a_batch_is_not_mistaken_for_a_collective_of_its_group(stop, options):
+    def ring_attention(rank, group=(0, 1, 2, 3)):
+        swap = Op(group, messages=[("send", (rank + 1) % 4), ("recv", (rank - 1) % 4)])
+        return [Op(group, "all_reduce"), swap, swap, swap] * 5
+
+    programs = stalled({rank: ring_attention(rank) for rank in range(4)}, {2: stop})
+    found = explain(dumps_of(programs, **options))
+    assert (found.culprits, found.suspects) == ({2: "stalled"}, set())
+    assert "coalesced" not in str(found)

@@ -1,7 +1,6 @@
 """Synthetic flight-recorder dumps and profiler traces, for large jobs and for GPUs.
 
-A test compares their fields with those that torch writes on gloo. The fields for NCCL follow
-torch's source and public dumps of real jobs.
+Tests compare their fields with those that torch writes on gloo, and with those recorded on a GPU.
 """
 
 import random
@@ -62,10 +61,10 @@ def _entries(call: Collective, entry: Record, rank: int, members: list[int]) -> 
     if call.kind != "coalesced":
         return [entry]
     me = members.index(rank)
-    end = entry | {"is_p2p": True, "p2p_seq_id": call.number, "collective_seq_id": 0}
+    end = entry | {"p2p_seq_id": call.number, "collective_seq_id": 0}
     never_updated = {"state": "scheduled", "retired": False}
     names = f"nccl:send {me}->{1 - me}", f"nccl:recv {me}<-{1 - me}"
-    messages = [end | never_updated | {"profiling_name": name} for name in names]
+    messages = [end | never_updated | {"profiling_name": name, "is_p2p": True} for name in names]
     return [*messages, end | {"input_sizes": [], "input_dtypes": []}]
 
 

@@ -5,6 +5,7 @@ What torch writes is easy to misread:
 - On NCCL, `retired` is also true for a call that timed out. On gloo, `state` is always "scheduled",
   a call that failed is `retired`, and sends and receives are not recorded.
 - The sends and receives of a batch stay "scheduled". Only the "coalesced" entry after them changes.
+  That entry is not marked `is_p2p`, and has the number of the group's previous collective.
 - A dump may hold only the unfinished entries, and its ring buffer may have dropped old ones.
 - The peers in "nccl:send 0->3" are ranks within the group.
 - `pg_status` is keyed by a number that differs between ranks. Groups of a split share one name.
@@ -122,8 +123,14 @@ def summarize(data: Record, rank: int) -> Dump:
 
 
 def _add_group(dump: Dump, group: str, records: list[Record], status: Record | None) -> None:
-    collectives = [record for record in records if not record.get("is_p2p")]
     messages = [record for record in records if record.get("is_p2p")]
+    after_a_message = {record["record_id"] + 1 for record in messages}
+    collectives = [
+        record
+        for record in records
+        if not record.get("is_p2p")
+        and not (record["record_id"] in after_a_message and _is_end_of_batch(record))
+    ]
     last_finished = next((r for r in reversed(collectives) if _is_finished(r, dump)), None)
     finished = int(last_finished["collective_seq_id"]) if last_finished else 0
     if collectives:
@@ -149,6 +156,10 @@ def _add_group(dump: Dump, group: str, records: list[Record], status: Record | N
         dump.entries.append(_entry(dump, group, record, int(record["p2p_seq_id"]), False))
 
 
+def _is_end_of_batch(record: Record) -> bool:
+    return record["profiling_name"].endswith(":coalesced")
+
+
 def _is_finished(record: Record, dump: Dump) -> bool:
     return record["retired"] if dump.on_gloo else record["state"] == "completed"
 
@@ -159,10 +170,10 @@ def _unfinished_messages(
     """Return a group's unfinished sends and receives. `records` has all the group's entries."""
     if not messages:
         return []
-    ends = {r["record_id"] - 1: r for r in records if r["profiling_name"].endswith(":coalesced")}
+    ends = {r["record_id"] - 1: r for r in records if _is_end_of_batch(r)}
     batches: dict[int, list[Record]] = defaultdict(list)  # an unbatched call is a batch of one
     for record in messages:
-        if record["state"] != "completed" and not record["profiling_name"].endswith(":coalesced"):
+        if record["state"] != "completed" and not _is_end_of_batch(record):
             batches[record["p2p_seq_id"]].append(record)
     # A dump of only the unfinished entries drops the end of a finished batch, but not its calls.
     is_filtered = all(record["state"] != "completed" for record in records)
@@ -171,11 +182,17 @@ def _unfinished_messages(
     has_batches = ends or last_finished in batches or any(len(b) > 1 for b in batches.values())
     if not (is_filtered and has_batches):
         last_finished = -1
-    unfinished = []
+    unfinished: list[Record] = []
+    connected: set[str] = set()
     for number, batch in batches.items():
-        end = ends.get(batch[-1]["record_id"])
-        if end["state"] != "completed" if end else number > last_finished:
+        names = {record["profiling_name"] for record in batch}
+        if end := ends.get(batch[-1]["record_id"]):
+            unfinished += batch * (end["state"] != "completed")
+        elif is_filtered and len(batch) > 1 and names <= connected:
+            pass  # its end was dropped: only a batch that connects to a new peer blocks before it
+        elif number > last_finished:
             unfinished += batch
+        connected |= names
     return unfinished
 
 
