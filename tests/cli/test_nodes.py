@@ -26,6 +26,12 @@ try:
 finally:
     dist.destroy_process_group()
 """
+# What torch does after a timeout on NCCL, until it aborts the ranks that waited.
+DUMPS = """import os, time
+time.sleep(1 + 4 * int(os.environ["RANK"]))
+open(os.environ["TORCH_FR_DUMP_TEMP_FILE"] + os.environ["RANK"], "w").close()
+time.sleep(600)
+"""
 ADDS = """import os, sys, torch, torch.distributed as dist
 dist.init_process_group("nccl")
 x = torch.ones(1, device="cuda")
@@ -56,6 +62,13 @@ def test_a_timeout_stops_both_nodes_and_leaves_dumps_that_name_the_stalled_rank(
     dump = pickle.loads((folder / "node_1" / "rank_1").read_bytes())
     assert [group["ranks"] for group in dump["pg_config"].values()] == ["[0, 1]"] * 2
     assert culprits(folder) == [1]
+
+
+@pytest.mark.extended
+def test_both_nodes_stop_once_torch_has_written_every_ranks_nccl_dump(tmp_path):
+    codes, outputs = run_on_two_nodes(tmp_path, DUMPS)
+    assert codes == [1, 1] and all("an NCCL call timed out" in text for text in outputs), outputs
+    assert sorted(path.name for path in dump_folder(outputs[0]).glob("*/*")) == ["rank_0", "rank_1"]
 
 
 @pytest.mark.extended

@@ -1,8 +1,9 @@
 """On a rank of a job on several nodes: leave a flight-recorder dump when a collective times out.
 
-On NCCL, torch writes the dumps, and only needs a folder. On gloo it writes none, and the rank that
-has stalled gets no exception. So the first rank that fails sets a key in the job's store, and a
-thread on every rank polls that key and writes the rank's dump.
+On gloo, torch writes no dumps, and the rank that has stalled gets no exception. So the first rank
+that fails sets a key in the job's store, and a thread on every rank polls that key and writes the
+rank's dump. On NCCL, torch writes the dumps, and aborts only the ranks that waited. So the same
+thread watches for the rank's dump, and then stops the rank's node.
 """
 
 import atexit
@@ -30,6 +31,8 @@ FOLDER_VARIABLE = "SHARDLAB_DUMP_DIR"
 TIMEOUT_VARIABLE = "SHARDLAB_COLLECTIVE_TIMEOUT"
 POLL_SECONDS = 1.0  # NCCL's heartbeat monitor polls the store at the same rate
 GRACE_SECONDS = 10.0  # how long a failed rank waits for the other ranks' dumps
+NCCL_GRACE_SECONDS = 60.0  # the same on NCCL, where torch waits this long before it aborts a rank
+_NCCL_FAILURE = "an NCCL call timed out or failed, on this node or on another"
 _NCCL_PREFIX_VARIABLES = "TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE"
 
 
@@ -68,6 +71,7 @@ class DumpWriter:
         self._stop = threading.Event()
         self._lock = threading.Lock()
         self._has_responded = False
+        self._started_at = time.time()
         store = job_store("dumps")
         name = self._agree_on_name(store)
         self._store = dist.PrefixStore(name, store)
@@ -113,6 +117,19 @@ class DumpWriter:
                     self._respond(failure)
                     self._on_failure(json.loads(failure)[0])
                     return
+                if self._has_fatal_nccl_dump():
+                    self._wait_for_all("dumped", NCCL_GRACE_SECONDS)
+                    self._on_failure(_NCCL_FAILURE)
+                    return
+
+    def _has_fatal_nccl_dump(self) -> bool:
+        """Whether torch has written this rank's dump, because of an error that ends the job."""
+        aborts = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3") in ("1", "3")
+        on_request = os.environ.get("TORCH_NCCL_DEBUG_INFO_PIPE_FILE")
+        if on_request or not aborts or not (prefix := users_nccl_prefix()):
+            return False
+        path = Path(f"{prefix}{self._rank}")
+        return path.exists() and path.stat().st_mtime >= self._started_at
 
     def _note_groups(self) -> None:
         """Keep the groups' ranks, which gloo's dumps lack. A failing script may destroy them."""
@@ -136,12 +153,16 @@ class DumpWriter:
                 self._write()
             else:
                 remove_if_empty(self.folder)
-            with suppress(RuntimeError):
-                deadline = time.monotonic() + GRACE_SECONDS
-                count = self._store.add("responded", 1)
-                while count < self._ranks and time.monotonic() < deadline:
-                    time.sleep(POLL_SECONDS / 4)
-                    count = self._store.add("responded", 0)
+            self._wait_for_all("responded", GRACE_SECONDS)
+
+    def _wait_for_all(self, key: str, seconds: float) -> None:
+        """A barrier with a time limit, because a rank or the store may have gone."""
+        with suppress(RuntimeError):
+            deadline = time.monotonic() + seconds
+            count = self._store.add(key, 1)
+            while count < self._ranks and time.monotonic() < deadline:
+                time.sleep(POLL_SECONDS / 4)
+                count = self._store.add(key, 0)
 
     def _write(self) -> None:
         self._note_groups()
