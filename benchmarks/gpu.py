@@ -27,6 +27,7 @@ from shardlab.train import Layout, Trainer
 STEPS = {  # a model, and the sequences and tokens of its batch
     "GPT-2, 1 × 256": (MODELS["gpt2"], 1, 256),
     "GPT-2, 16 × 1,024": (MODELS["gpt2"], 16, 1024),
+    "the same, with a vocabulary of 50,304": (replace(MODELS["gpt2"], vocab=50304), 16, 1024),
     "Qwen3 0.6B, 4 × 2,048": (MODELS["qwen3-0.6b"], 4, 2048),
     "Qwen3 1.7B, 1 × 4,096": (MODELS["qwen3-1.7b"], 1, 4096),
     "4 blocks of Llama 3 8B, 1 × 8,192": (replace(MODELS["llama3-8b"], layers=4), 1, 8192),
@@ -97,11 +98,23 @@ def measure_attention(seq, head_dim, flash):
         return out.grad_fn.name(), seconds_of(forward, 3), seconds_of(backward, 3)
 
 
+def measure_linear(account, outputs, tokens=8192, inputs=4096):
+    """Return the measured and the predicted seconds of a linear layer's three matmuls."""
+    shapes = (tokens, inputs), (outputs, inputs), (tokens, outputs)
+    x, weight, grad = (torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes)
+    measured = seconds_of(lambda: (x @ weight.T, grad @ weight, grad.T @ x), 2)
+    return measured, 3 * account.product(tokens, outputs, inputs, 2, alignment=outputs)
+
+
 def measure_kernels(account):
     """Return the measured and the predicted seconds of the other things that the model assumes."""
     x, y, z = torch.randn(3, 8192, 8192, device="cuda", dtype=torch.bfloat16)
     matmul, small = partial(torch.mm, x, y, out=z), x[0, :8].clone()
     pageable, pinned = x.cpu(), x.cpu().pin_memory()
+    linear = {
+        f"a linear layer with {outputs:,} outputs": measure_linear(account, outputs)
+        for outputs in (8200, 8202, 8201)
+    }
     time.sleep(1)
     burst = seconds_of(matmul, 5)
     seconds_of(matmul, 1000)
@@ -109,6 +122,7 @@ def measure_kernels(account):
     return {
         "a matmul of 8,192³, in a burst": (burst, account.product(8192, 8192, 8192, 2)),
         "the same, after seconds of matmuls": (seconds_of(matmul, 200), sustained),
+        **linear,
         "a sum of two 134 MB tensors": (seconds_of(lambda: x + y), account.traffic(3 * x.nbytes)),
         "134 MB from pinned memory": (
             seconds_of(partial(x.copy_, pinned)),
@@ -123,7 +137,7 @@ def measure_kernels(account):
 
 
 def beside(measured, predicted, unit):
-    return [f"{measured / unit:,.3g}", f"{predicted / measured - 1:+.0%}"]
+    return [f"{float(f'{measured / unit:.3g}'):,g}", f"{predicted / measured - 1:+.0%}"]
 
 
 def show(rows, *header):

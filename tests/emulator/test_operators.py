@@ -185,3 +185,24 @@ def test_fsdps_cpu_offload_pays_for_the_weights_and_the_gradients_and_frees_the_
     assert offloaded.seconds - kept.seconds == pytest.approx(both_ways, rel=0.1)
     assert kept.memory_at_peak["optimizer state"] == 2 * shard
     assert offloaded.memory_at_peak["optimizer state"] == 0
+
+
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "tflops"),
+    [  # measured on an H100, over the three matmuls
+        (16384, 50257, 124),
+        (16384, 50258, 263),
+        (16384, 50264, 758),
+        (16383, 50264, 758),  # only the length of a row matters
+    ],
+)
+def test_a_linear_layer_is_slow_unless_its_sizes_are_multiples_of_8(tokens, outputs, tflops):
+    def work():
+        shapes = (tokens, 768), (outputs, 768), (tokens, outputs)
+        x, weight, grad = (
+            torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes
+        )
+        return x @ weight.T, grad @ weight, grad.T @ x
+
+    seconds = shardlab.emulate(work, cluster="h100:1").seconds
+    assert 6 * tokens * 768 * outputs / seconds / 1e12 == pytest.approx(tflops, rel=0.1)

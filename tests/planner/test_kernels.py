@@ -8,10 +8,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from shardlab.hardware import Cluster
+from shardlab.hardware import Cluster, Software
+from shardlab.hardware.software import PROFILES
 from shardlab.model import Config, token_loss
 from shardlab.model.gpt import Block, Head
 from shardlab.planner import Job, estimate, kernels
+from shardlab.planner.models import MODELS
 from shardlab.planner.workload import Workload
 from shardlab.train import Layout
 
@@ -95,3 +97,15 @@ def test_recomputation_stops_before_the_last_product_as_torchs_does():
     assert again == going.product_flops - ours.output.F.flops
     seconds = estimate(job, Layout(recompute=True)).time.recompute
     assert seconds == pytest.approx(ours.total.F.seconds - ours.output.F.seconds)
+
+
+def test_gpt2s_odd_vocabulary_slows_an_eager_step_but_not_megatron_which_pads_it():
+    def slowdown(software):
+        odd, padded = (
+            estimate(Job(config, Cluster.of("h100", 1), 16, 1024, software=software), Layout())
+            for config in (MODELS["gpt2"], replace(MODELS["gpt2"], vocab=50304))
+        )
+        return odd.seconds / padded.seconds
+
+    assert slowdown(Software()) == pytest.approx(1.5, rel=0.1)  # as measured on an H100
+    assert slowdown(PROFILES["megatron"]) == pytest.approx(1, rel=0.01)

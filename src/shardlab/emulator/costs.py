@@ -1,5 +1,6 @@
 """The time that one torch operator takes on an emulated GPU, from its shapes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -150,7 +151,9 @@ def matmul(
     launches = (
         batch if offsets is not None and not properties.has_grouped_kernel(account.cluster) else 1
     )
-    seconds = launches * account.product(m, n, k, itemsize, batch / launches)
+    # A matrix's larger stride is the length of its rows in memory, even if it is transposed.
+    alignment = math.gcd(right.size(-1), *(max(each.stride()[-2:]) for each in (left, right)))
+    seconds = launches * account.product(m, n, k, itemsize, batch / launches, alignment)
     return Cost(seconds, launches, 2 * batch * m * n * k, _peak_tflops(account, itemsize))
 
 

@@ -38,6 +38,12 @@ class Constants(NamedTuple):
     network_hop: float = 10e-6  # seconds for a message to reach another node
     host_link: float = 0.8  # the share of PCIe's bandwidth that a copy of pinned memory reaches
 
+    # Measured on an H100. cuBLAS's fast 16-bit kernels need rows of a multiple of 8 elements.
+    even_rows: float = 1.0  # the share of the peak that matmuls reach with other even row lengths
+    odd_rows: float = 1.0  # and with odd row lengths
+
+
+_HOPPER = {"generic_attention": 0.62, "even_rows": 0.265, "odd_rows": 0.125}
 
 # The six GPUs whose kernels were measured. Each has a line for kernels and one for collectives.
 MEASURED = {
@@ -48,12 +54,12 @@ MEASURED = {
     "h100": Constants(
         *(4.46e-6, 0.725, 0.535, 489000, 0.634, 850, 187),
         *(5.37e-6, 0.793e-6, 0.756, 0.383, 13.3e-6, 0.506, 0),
-        generic_attention=0.62,
+        **_HOPPER,
     ),
     "h200": Constants(
         *(4.13e-6, 0.699, 0.569, 409000, 0.615, 761, 197),
         *(5.12e-6, 0.9e-6, 0.769, 0.38, 12.3e-6, 0.516, 0),
-        generic_attention=0.62,
+        **_HOPPER,
     ),
     "l40s": Constants(
         *(2.89e-6, 0.517, 0.445, 238000, 0.574, 383, 100),

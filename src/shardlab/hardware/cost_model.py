@@ -43,8 +43,13 @@ class Account:
         """The host's time to post one collective or one batch of messages."""
         return self.software.posting
 
-    def product(self, m: float, n: float, k: float, itemsize: int, batch: float = 1) -> float:
-        """The time of `batch` (m, k) × (k, n) matmuls in one kernel. `itemsize` 1 means FP8."""
+    def product(
+        self, m: float, n: float, k: float, itemsize: int, batch: float = 1, alignment: int = 8
+    ) -> float:
+        """The time of `batch` (m, k) × (k, n) matmuls in one kernel. `itemsize` 1 means FP8.
+
+        `alignment` is the greatest common divisor of the three matrices' row lengths in memory.
+        """
         constants = self.constants
         if not m * n * k * batch:
             return constants.kernel_start
@@ -53,6 +58,9 @@ class Account:
             share = constants.fp8_products * self.software.fp8_speed
         outputs = max(batch * m * n, constants.full_outputs)  # idle SMs save no time
         computing = 2 * outputs * k / (share * self._peak(itemsize))
+        if itemsize == 2 and alignment % 8:
+            share = constants.odd_rows if alignment % 2 else constants.even_rows
+            computing = max(computing, 2 * batch * m * n * k / (share * self._peak(itemsize)))
         moved = batch * (itemsize * (m * k + k * n) + max(2, itemsize) * m * n)
         return constants.product_start + max(computing, moved / self._memory_rate)
 

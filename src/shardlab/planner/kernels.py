@@ -4,6 +4,7 @@ Nothing here is fitted. A kernel other than a matmul reads each input once and w
 once, so `x + y` moves the bytes of three tensors. The cost model converts each kernel to seconds.
 """
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -26,9 +27,16 @@ class KernelCosts:
     bytes_moved: float = 0  # by all other kernels
 
     def matmul(
-        self, m: float, n: float, k: float, itemsize: int, batch: float = 1, times: float = 1
+        self,
+        m: float,
+        n: float,
+        k: float,
+        itemsize: int,
+        batch: float = 1,
+        times: float = 1,
+        alignment: int = 8,
     ) -> None:
-        self.seconds += times * self.account.product(m, n, k, itemsize, batch)
+        self.seconds += times * self.account.product(m, n, k, itemsize, batch, alignment)
         self.kernels += times
         self.flops += times * 2 * batch * m * n * k
 
@@ -148,9 +156,12 @@ def _matmuls(
     batch: float = 1,
 ) -> None:
     """Add the three matmuls of a linear layer: y = x Aᵀ, dx = dy A and dA = dyᵀ x."""
-    layer.F.matmul(rows, outputs, inputs, itemsize, batch, times)
-    layer.I.matmul(rows, inputs, outputs, itemsize, batch, times)
-    layer.W.matmul(outputs, inputs, rows, itemsize, batch, times)
+    # Megatron-LM pads the vocabulary, and torchtitan's compiler can pad a matmul's operands.
+    is_padded = layer.F.account.software.framework != "eager"
+    alignment = 8 if is_padded else math.gcd(math.ceil(inputs), math.ceil(outputs))
+    layer.F.matmul(rows, outputs, inputs, itemsize, batch, times, alignment)
+    layer.I.matmul(rows, inputs, outputs, itemsize, batch, times, alignment)
+    layer.W.matmul(outputs, inputs, rows, itemsize, batch, times, alignment)
 
 
 def _linear(
