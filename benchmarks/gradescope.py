@@ -5,18 +5,16 @@ without collecting their times. So run nothing else meanwhile.
 """
 
 import io
-import os
-import tempfile
 import time
 from contextlib import redirect_stdout
-from pathlib import Path
 
 import psutil
+import pytest
 
 from benchmarks._process import measure
 from tests.answers import solved
 from tests.autograder.classroom import shardgrade
-from tests.autograder.test_gradescope import Container, needs_container, results_of, upload
+from tests.autograder.test_gradescope import Container, new_container, results_of, upload
 
 LESSONS = "05_gpipe", "17_fsdp", "21_capstone"
 
@@ -26,8 +24,8 @@ def other_processes_seconds() -> float:
     return times.user + times.nice + times.system - time.process_time()
 
 
-def row(lesson: str, folder: Path) -> str:
-    number, course, container = lesson[:2], folder / "course", Container(folder)
+def row(lesson: str, container: Container) -> str:
+    number, course = lesson[:2], container.root.with_name("course")
     with redirect_stdout(io.StringIO()):
         assert shardgrade(course, "init", "--lessons", number) == 0
         assert shardgrade(course, "release", number) == 0
@@ -43,14 +41,15 @@ def row(lesson: str, folder: Path) -> str:
 
 
 def main() -> None:
-    if any(needs_container.args):
-        print(f"Left out: this benchmark {needs_container.kwargs['reason']}.")
-        return
-    print("| Lesson | Processor time | Memory |\n|---|---|---|")
-    for lesson in LESSONS:
-        with tempfile.TemporaryDirectory() as folder:
-            os.chmod(folder, 0o755)  # answers run as another user
-            print(row(lesson, Path(folder)), flush=True)
+    try:
+        rows = []
+        for lesson in LESSONS:
+            with new_container() as container:
+                rows.append(row(lesson, container))
+    except pytest.skip.Exception as reason:
+        print(f"Left out: this benchmark {reason}.")
+    else:
+        print("| Lesson | Processor time | Memory |\n|---|---|---|", *rows, sep="\n")
 
 
 if __name__ == "__main__":

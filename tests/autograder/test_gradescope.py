@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -104,14 +105,23 @@ class Container:
         return results_of(self.root)
 
 
-@pytest.fixture
-def container():
+@contextmanager
+def new_container():
+    """Skips if the container cannot work here. Answers run in it as another user."""
     packages = Path(site.getsitepackages()[0])
     if not all(folder.stat().st_mode & 1 for folder in (packages, *packages.parents)):
-        pytest.skip("another user cannot read this environment")
+        pytest.skip("needs an environment that another user can read")
+    if any(needs_container.args):
+        pytest.skip(needs_container.kwargs["reason"])
     with tempfile.TemporaryDirectory() as folder:  # only we can enter pytest's own folders
         os.chmod(folder, 0o755)
         yield Container(Path(folder))
+
+
+@pytest.fixture
+def container():
+    with new_container() as container:
+        yield container
 
 
 @pytest.fixture

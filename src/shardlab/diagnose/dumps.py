@@ -2,8 +2,8 @@
 
 What torch writes is easy to misread:
 
-- On NCCL, `retired` is also true for a call that timed out. On gloo, `state` is always "scheduled",
-  a call that failed is `retired`, and sends and receives are not recorded.
+- On NCCL, `retired` can also be true for a call that timed out. On gloo, `state` is always
+  "scheduled", a call that failed is `retired`, and sends and receives are not recorded.
 - The sends and receives of a batch stay "scheduled". Only the "coalesced" entry after them changes.
   That entry is not marked `is_p2p`, and has the number of the group's previous collective.
 - A dump may hold only the unfinished entries, and its ring buffer may have dropped old ones.
