@@ -117,7 +117,7 @@ class DumpWriter:
                     self._respond(failure)
                     self._on_failure(json.loads(failure)[0])
                     return
-                if self._has_fatal_nccl_dump():
+                if self._has_fatal_nccl_dump() and not self._has_responded:  # so it is not ours
                     self._wait_for_all("dumped", NCCL_GRACE_SECONDS)
                     self._on_failure(_NCCL_FAILURE)
                     return
