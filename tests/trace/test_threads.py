@@ -32,6 +32,21 @@ def test_async_save_on_the_training_group_is_named_with_its_fix(tmp_path):
     assert "dcp.async_save" in text and "dist.new_group" in text and "dist.barrier()" in text
 
 
+@pytest.mark.extended
+def test_the_time_limit_mentions_that_two_threads_used_one_group():
+    def work():
+        if dist.get_rank() == 0:
+            threading.Thread(target=dist.barrier, daemon=True).start()
+        time.sleep(0.5 + dist.get_rank())
+        for _ in range(1 + dist.get_rank()):
+            dist.barrier()
+        time.sleep(600)
+
+    run(time.sleep, 0)  # starts the fork server, which would use up the time limit
+    with pytest.raises(RankError, match="(?s)time limit.*Warning: Two threads of rank 0"):
+        launch(work, ranks=2, backend="gloo", timeout=5)
+
+
 def test_async_save_on_its_own_group_is_watched_and_raises_no_alarm(tmp_path):
     done = run(save_in_the_background, tmp_path, True)
     assert done.warnings == [] and not done.referee_stopped

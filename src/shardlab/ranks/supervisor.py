@@ -68,4 +68,9 @@ def _limit_error(listener: Listener, limit: str | ResourceLimit) -> RankError:
     places = listener.locate_ranks()
     if isinstance(limit, ResourceLimit):
         return rank_error(listener, "resource limit", error_messages.overrun(limit.name, places))
-    return rank_error(listener, "time limit", error_messages.overrun(limit, places))
+    # A warning may explain a hang that the referee cannot see. For example, two threads can reach
+    # the backend in another order than they reported. `shardlab run` has printed them already.
+    referee = listener.referee
+    warnings = [f"Warning: {text}" for text in referee.warning_log.found.values() if referee.strict]
+    text = "\n".join([error_messages.overrun(limit, places), *warnings])
+    return rank_error(listener, "time limit", text)
