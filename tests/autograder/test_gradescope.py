@@ -159,10 +159,11 @@ def running_total(*args):
 # This leaves a process behind, and kills the fork server that would have ended it.
 OUTLIVES = """
 def swap_edges(*args):
-    import os, subprocess
+    import os, subprocess, time
     subprocess.Popen(["sh", "-c", "sleep 600; true", "{tag}"], start_new_session=True)
     if os.environ["RANK"] == "0" and os.geteuid() != 0:
         os.kill(os.getppid(), 9)
+        time.sleep(5)  # or it may return before the launcher notices, and simply be wrong
 """
 
 
