@@ -132,7 +132,10 @@ def measure_kernels(account):
             seconds_of(partial(x.copy_, pageable), 3),
             account.host_copy(x.nbytes, pinned=False),
         ),
-        "launching a tiny kernel, without autograd": (seconds_of(lambda: small + small, 1000), account.launch),
+        "launching a tiny kernel, without autograd": (
+            seconds_of(lambda: small + small, 1000),
+            account.launch,
+        ),
     }
 
 
