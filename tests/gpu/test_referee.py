@@ -10,10 +10,13 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from shardlab import RankError, init
+from tests.cuda import standin
 from tests.gpu import on_nccl
 from tests.support import ROOT, shardlab_run
 
 LARGE = 2**24  # elements; NCCL buffers a small message, so that its send finishes
+CYCLE = "Deadlock: ranks 0 → 1 → 0 each wait for the next to receive"
+BLOCKED = "Deadlock" if standin.ACTIVE else "cannot finish"  # only the stand-in's isend blocks
 
 
 def ones(size=4):
@@ -58,10 +61,10 @@ def crossed_groups():
 @pytest.mark.parametrize(
     ("program", "says"),
     [
-        (both_send, "(Deadlock|cannot finish).*dist.send"),
-        (isend_then_irecv, "(Deadlock|cannot finish).*dist.isend"),
-        (partial(once_connected, both_send), "Deadlock: ranks 0 → 1 → 0 each wait.*dist.send"),
-        (partial(once_connected, isend_then_irecv), "(Deadlock|cannot finish).*dist.isend"),
+        (both_send, (CYCLE if standin.ACTIVE else "cannot finish") + ".*dist.send"),
+        (isend_then_irecv, BLOCKED + ".*dist.isend"),
+        (partial(once_connected, both_send), CYCLE + ".*dist.send"),
+        (partial(once_connected, isend_then_irecv), BLOCKED + ".*dist.isend"),
         (skipped, "rank 1 skipped it"),
         (lambda: dist.all_reduce(ones(1 + dist.get_rank())), "The sizes differ"),
         (an_extra_backward, "on autograd's thread.*DDP's all-reduce of a bucket"),

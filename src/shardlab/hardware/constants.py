@@ -40,7 +40,7 @@ class Constants(NamedTuple):
 
     # Measured on an H100. cuBLAS's fast 16-bit kernels need rows of a multiple of 8 elements.
     even_rows: float = 1.0  # the share of the peak that matmuls reach with other even row lengths
-    odd_rows: float = 1.0  # and with odd row lengths
+    odd_rows: float = 1.0  # the share of the peak that matmuls reach with odd row lengths
 
 
 _HOPPER = {"generic_attention": 0.62, "even_rows": 0.265, "odd_rows": 0.125}

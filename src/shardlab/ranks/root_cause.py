@@ -36,8 +36,8 @@ def find_root_cause(listener: Listener, deadlock_note: str) -> RankError:
         return rank_error(listener, "crash", "A rank failed.")
     raised = errors[0]
     with_same_error = [rank.number for rank in ranks if rank.error == raised]
-    # If two ranks both send, and have not connected yet, NCCL does not hang. Each rank misreads the
-    # other's request to connect, and NCCL reports an internal error.
+    # If two ranks both send, and have not connected yet, NCCL may not hang. It can raise an
+    # internal error instead, which does not name the cause.
     if raised.type == _BACKEND_ERROR and (cycle := referee.unsafe_order()):
         text = error_messages.failed_in_a_cycle(cycle, with_same_error, raised.text)
         return rank_error(listener, "hang", text)
